@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, cast
 from llvmlite import ir
 from numba import types
 
+from foerster.engine import vectors
 from foerster.engine.formulas import FORMULAS
-from foerster.engine.lanes import DOUBLE, INT64, WIDTH, Cursor, Lanes, splat
+from foerster.engine.lanes import DOUBLE, INT64, VECTOR, WIDTH, Cursor, Lanes, emit_sweep, splat
 from foerster.engine.memory import intrinsic
 
 # Operations that loop on their values, and so run one element at a time.
@@ -17,8 +18,9 @@ ITERATIVE = (
     "log_betainc", "log_gammainc", "log_gammaincc",
     "log_gamma_variate", "poisson_variate", "binomial_variate",
 )  # fmt: skip
+_SINGLE = ("splat", "dot", "total")
 _STRUCTURAL = (
-    "stop", "splat", "dot", "total", "sum", "max", "broadcast", "cumsum", "recurrence",
+    "stop", *_SINGLE, "sum", "max", "broadcast", "cumsum", "recurrence",
     "take", "scatter", "take_checked", "scatter_checked", "matmul", "cholesky", "solve_triangular",
     "uniform", "normal", "call", "enter_loop", "read_row", "write_row", "repeat_loop",
 )  # fmt: skip
@@ -61,12 +63,13 @@ def _field(builder: ir.IRBuilder, code: ir.Value, name: str) -> ir.Value:
     return builder.load(builder.gep(code, [INT64(Instruction._fields.index(name))]))
 
 
+def _pointer(builder: ir.IRBuilder, code: ir.Value, name: str) -> ir.Value:
+    return builder.inttoptr(_field(builder, code, name), DOUBLE.as_pointer())
+
+
 def _emit_loop(builder: ir.IRBuilder, code: ir.Value, formula: Callable[..., Lanes]) -> None:
     arity = len(inspect.signature(formula).parameters)
-    out, *sources = (
-        builder.inttoptr(_field(builder, code, name), DOUBLE.as_pointer())
-        for name in ("out", *"abc"[:arity])
-    )
+    out, *sources = (_pointer(builder, code, name) for name in ("out", *"abc"[:arity]))
     n, *masks = (_field(builder, code, name) for name in "nijk"[: arity + 1])
     entry, loop, done = builder.block, builder.append_basic_block(), builder.append_basic_block()
     builder.branch(loop)
@@ -82,44 +85,52 @@ def _emit_loop(builder: ir.IRBuilder, code: ir.Value, formula: Callable[..., Lan
     builder.position_at_end(done)
 
 
-def _emit_splat(builder: ir.IRBuilder, code: ir.Value) -> None:
-    out, a = (builder.inttoptr(_field(builder, code, x), DOUBLE.as_pointer()) for x in ("out", "a"))
-    Cursor(builder, out, DOUBLE).set(splat(builder, builder.load(a)))
+def _emit_single(builder: ir.IRBuilder, code: ir.Value, name: str) -> None:
+    """The instructions that make a single number, and fill a vector with it."""
+    out, a, b = (_pointer(builder, code, field) for field in ("out", "a", "b"))
+    if name == "splat":
+        number = builder.load(a)
+    else:
+        body, arrays = (vectors.dot, [a, b]) if name == "dot" else (vectors.total, [a])
+        arguments = [(x, DOUBLE) for x in arrays]
+        (number,) = emit_sweep(builder, body.formula, _field(builder, code, "n"), arguments)
+    Cursor(builder, out, DOUBLE).set(splat(builder, number))
 
 
 @intrinsic
 def run_formulas(context: Any, code: Any) -> Any:
-    """Run splats and `FORMULAS` from `code` on, and return the first other instruction.
+    """Run `FORMULAS`, splats and sums from `code` on, and return the first other instruction.
 
     Each is a small function that jumps straight to the next one's, which keeps its operands in
     registers and gives the CPU's branch predictor a separate history for every operation.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind, module = ir.FunctionType(values[0].type, [values[0].type]), builder.module
-        names = [*FORMULAS, "splat", "other"]
+        # An unused vector argument stops LLVM from clearing the vector registers at every jump.
+        kind, module = ir.FunctionType(values[0].type, [values[0].type, VECTOR]), builder.module
+        names = [*FORMULAS, *_SINGLE, "other"]
         handlers = {name: ir.Function(module, kind, f"run.{name}") for name in names}
         entries = [handlers.get(name, handlers["other"]) for name in ("other", *Op.__members__)]
         table = ir.GlobalVariable(module, ir.ArrayType(kind.as_pointer(), len(entries)), "handlers")
         table.initializer, table.global_constant = table.value_type(entries), True
         table.linkage = "internal"
 
-        def dispatch(builder: ir.IRBuilder, code: ir.Value, tail: Any) -> ir.Value:
+        def dispatch(builder: ir.IRBuilder, code: ir.Value, unused: Any, tail: Any) -> ir.Value:
             handler = builder.load(builder.gep(table, [INT64(0), _field(builder, code, "op")]))
-            return builder.call(handler, [code], tail=tail)
+            return builder.call(handler, [code, unused], tail=tail)
 
         for name, handler in handlers.items():
             handler.linkage = "internal"
-            body, (here,) = ir.IRBuilder(handler.append_basic_block()), handler.args
+            body, (here, unused) = ir.IRBuilder(handler.append_basic_block()), handler.args
             if name == "other":
                 body.ret(here)
                 continue
-            if name == "splat":
-                _emit_splat(body, here)
+            if name in _SINGLE:
+                _emit_single(body, here, name)
             else:
                 _emit_loop(body, here, FORMULAS[name])
-            body.ret(dispatch(body, body.gep(here, [INT64(FIELDS)]), "musttail"))
-        return dispatch(builder, values[0], False)
+            body.ret(dispatch(body, body.gep(here, [INT64(FIELDS)]), unused, "musttail"))
+        return dispatch(builder, values[0], VECTOR([0.0] * WIDTH), False)
 
     return code(code), emit
 

@@ -14,7 +14,7 @@ from foerster.engine.lanes import WIDTH
 from foerster.engine.memory import Pointer, at, doubles, integers
 from foerster.engine.random import fill_normal, fill_uniform
 from foerster.engine.scalars import fma
-from foerster.engine.vectors import add, copy, dot, fill, total
+from foerster.engine.vectors import add, copy, fill, total
 
 
 class Clock(NamedTuple):
@@ -179,11 +179,7 @@ def _run(code_address: int, clock_address: int) -> None:
         x = fetch(code)
         code = at(code, FIELDS)
         out, a = doubles(x.out), doubles(x.a)
-        if x.op == Op.dot:
-            fill(WIDTH, out, dot(x.n, a, doubles(x.b)))
-        elif x.op == Op.total:
-            fill(WIDTH, out, total(x.n, a))
-        elif x.op == Op.take:
+        if x.op == Op.take:
             index = integers(x.b)
             for e in range(x.n):
                 out[e] = a[index[e]]

@@ -70,7 +70,13 @@ def brief_kernel(function: Callable[..., Any]) -> Any:
 
 def inner(function: Callable[..., Any]) -> Any:
     """A function that only kernels call. It allocates nothing, so it counts no references."""
-    return _njit(no_cpython_wrapper=True, _nrt=False)(function)
+    dispatcher = _njit(no_cpython_wrapper=True, _nrt=False)(function)
+    template = dispatcher.get_call_template
+    # numba would compile it again for each constant that it is called with.
+    dispatcher.get_call_template = lambda args, named: template(
+        [numba.types.unliteral(kind) for kind in args], named
+    )
+    return dispatcher
 
 
 def shared(function: Callable[..., Any], signature: Any) -> Any:

@@ -169,6 +169,31 @@ def scalar(formula: Callable[..., Lanes]) -> Any:
     return _intrinsic(typer, formula, arity)
 
 
+def emit_sweep(
+    builder: ir.IRBuilder, body: Callable[..., Any], n: ir.Value, arguments: Sequence[Any]
+) -> list[ir.Value]:
+    """A sweep's loop and its sums. Each argument is a value and, for a pointer, its element."""
+    count = _sum_count(body)
+    sums = [cgutils.alloca_once_value(builder, VECTOR([0.0] * WIDTH)) for _ in range(count)]
+    with cgutils.for_range_slice(builder, INT64(0), n, INT64(WIDTH)) as (start, _):
+        terms = body(
+            *(
+                Cursor(builder, builder.gep(x, [start]), element) if element else splat(builder, x)
+                for x, element in arguments
+            )
+        )
+        lane = Lanes(builder, ir.VectorType(INT64, WIDTH)(list(range(WIDTH))))
+        inside = lane < splat(builder, builder.sub(n, start))
+        for total, term in zip(sums, terms if count > 1 else [terms]):
+            builder.store(builder.fadd(builder.load(total), where(inside, term, 0.0).value), total)
+    return [_across(Lanes(builder, builder.load(total))) for total in sums]
+
+
+def _sum_count(body: Callable[..., Any]) -> int:
+    """From the annotation, since numba needs the result's type before the body runs."""
+    return str(inspect.signature(body).return_annotation).count("Lanes")
+
+
 def sweep(body: Callable[..., Any]) -> Any:
     """Turn `body` into a loop for kernels, called as `body(n, *arguments)`.
 
@@ -176,28 +201,14 @@ def sweep(body: Callable[..., Any]) -> Any:
     a tuple, is summed over the n elements in a fixed order. The last step reads and writes up to
     seven elements past n, so every array needs that much padding.
     """
-    arity = len(inspect.signature(body).parameters)
-    annotation = str(inspect.signature(body).return_annotation)
-    count = annotation.count("Lanes")  # numba needs the result's type before the body runs
+    count = _sum_count(body)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        sums = [cgutils.alloca_once_value(builder, VECTOR([0.0] * WIDTH)) for _ in range(count)]
-        with cgutils.for_range_slice(builder, INT64(0), values[0], INT64(WIDTH)) as (start, _):
-            terms = body(
-                *(
-                    Cursor(builder, builder.gep(value, [start]), context.get_data_type(kind.dtype))
-                    if isinstance(kind, types.CPointer)
-                    else splat(builder, value)
-                    for kind, value in zip(signature.args[1:], values[1:])
-                )
-            )
-            lane = Lanes(builder, ir.VectorType(INT64, WIDTH)(list(range(WIDTH))))
-            inside = lane < splat(builder, builder.sub(values[0], start))
-            for total, term in zip(sums, terms if count > 1 else [terms]):
-                builder.store(
-                    builder.fadd(builder.load(total), where(inside, term, 0.0).value), total
-                )
-        results = [_across(Lanes(builder, builder.load(total))) for total in sums]
+        elements = (
+            context.get_data_type(kind.dtype) if isinstance(kind, types.CPointer) else None
+            for kind in signature.args[1:]
+        )
+        results = emit_sweep(builder, body, values[0], list(zip(values[1:], elements)))
         if count > 1:
             return context.make_tuple(builder, signature.return_type, results)
         return results[0] if count else context.get_dummy_value()
@@ -207,7 +218,9 @@ def sweep(body: Callable[..., Any]) -> Any:
         given = (types.unliteral(operand) for operand in operands[1:])
         return (result if count else types.void)(types.int64, *given), emit
 
-    return _intrinsic(typer, body, arity + 1)
+    loop = _intrinsic(typer, body, len(inspect.signature(body).parameters) + 1)
+    loop.formula = body
+    return loop
 
 
 def _across(x: Lanes) -> ir.Value:

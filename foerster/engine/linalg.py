@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from foerster.engine.heap import Matrix, matrix_size, open_heap, row, top, zeros
 from foerster.engine.jit import brief_kernel, inner
 from foerster.engine.lanes import Cursor, Lanes, fma, sweep
+from foerster.engine.matrices import add_rows
 from foerster.engine.memory import Pointer, address_of, aligned_zeros, at, doubles, padded, pointer
-from foerster.engine.vectors import dot
+from foerster.engine.vectors import dot, fill, scaled
 
 _EPSILON = 2.0**-52
 _NEGLIGIBLE = 1e-140  # beside entries scaled to about 1; its square is still a normal number
@@ -42,11 +44,6 @@ def _subtract_two(target: Cursor, a: Lanes, x: Cursor, b: Lanes, y: Cursor) -> N
 
 
 @sweep
-def _scale(target: Cursor, factor: Lanes, x: Cursor) -> None:
-    target.set(factor * x.get())
-
-
-@sweep
 def _rotate(x: Cursor, y: Cursor, cosine: Lanes, sine: Lanes) -> None:
     first, second = x.get(), y.get()
     x.set(fma(cosine, first, -sine * second))
@@ -70,27 +67,44 @@ def _row_scales(a: np.ndarray) -> np.ndarray:
     return np.ldexp(1.0, -np.maximum(np.frexp(largest)[1], -1000))
 
 
+@inner
+def add_products(out: Matrix, a: Matrix, b: Matrix) -> None:
+    """out += a bᵀ, in tiles of four rows by four, so that each load serves four products."""
+    n, s, t = a.columns, a.stride, b.stride
+    for i in range(0, a.rows, 4):
+        for j in range(0, b.rows, 4):
+            x, y = row(a, i), row(b, j)
+            dots = _sixteen_dots(
+                n, x, at(x, s), at(x, 2 * s), at(x, 3 * s), y, at(y, t), at(y, 2 * t), at(y, 3 * t)
+            )
+            for entry in range(16):
+                row(out, i + (entry >> 2))[j + (entry & 3)] += dots[entry]
+
+
+@inner
+def add_combinations(out: Matrix, weights: Matrix, b: Matrix) -> None:
+    """out += weights b."""
+    for i in range(weights.rows):
+        add_rows(row(out, i), row(weights, i), b.start, b.rows, b.columns, b.stride)
+
+
+@inner
+def _matrix(a: np.ndarray) -> Matrix:
+    return Matrix(pointer(a), len(a), a.shape[1], a.shape[1])
+
+
 @brief_kernel
 def _product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-    n = a.shape[1]
-    for i in range(0, len(a), 4):
-        for j in range(0, len(b), 4):
-            x, y = at(pointer(a), i * n), at(pointer(b), j * n)
-            dots = _sixteen_dots(
-                n, x, at(x, n), at(x, 2 * n), at(x, 3 * n), y, at(y, n), at(y, 2 * n), at(y, 3 * n)
-            )
-            corner = at(pointer(out), i * len(b) + j)
-            for entry in range(16):
-                corner[(entry >> 2) * len(b) + (entry & 3)] = dots[entry]
+    add_products(_matrix(out), _matrix(a), _matrix(b))
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """a @ b.T, in tiles of four rows by four, so that each load serves four products."""
+    """a @ b.T."""
     if a.shape[1] != b.shape[1]:
         raise ValueError(f"a @ b.T needs rows of one length, but got {a.shape} and {b.shape}.")
     left = _padded_copy(a, -len(a) % 4)
     right = left if b is a else _padded_copy(b, -len(b) % 4)
-    out = np.empty((len(left), len(right)))
+    out = np.zeros((len(left), len(right)))
     _product(left, right, out)
     return np.ascontiguousarray(out[: len(a), : len(b)])
 
@@ -108,11 +122,11 @@ def _tridiagonalise(
         off[i - 1] = last = v[i - 1]
         rest = dot(i - 1, v, v)
         if rest < _NEGLIGIBLE * _NEGLIGIBLE:
-            _scale(i, v, 0.0, v)
+            fill(i, v, 0.0)
             continue
         norm = math.copysign(math.sqrt(rest + last * last), last)
         off[i - 1], v[i - 1] = -norm, last + norm
-        _scale(i, v, 1.0 / math.sqrt(norm * v[i - 1]), v)
+        scaled(i, v, 1.0 / math.sqrt(norm * v[i - 1]), v)
         for j in range(i):
             work[j] = dot(i, at(a, j * stride), v)
         _subtract(i, work, 0.5 * dot(i, work, v), v)
@@ -146,19 +160,26 @@ def _chase(
     off[first], off[last] = pivot, 0.0
 
 
-@brief_kernel
-def _eigh(n: int, space: np.ndarray) -> bool:
-    """`space` holds n rows of matrix, n for vectors, one for values and two of scratch."""
-    stride, a = space.shape[1], pointer(space)
-    vectors, diagonal = at(a, n * stride), at(a, 2 * n * stride)
-    off = at(diagonal, stride)
-    _tridiagonalise(n, stride, a, diagonal, off, at(off, stride))
+@inner
+def diagonalise(heap: Pointer, given: Matrix) -> tuple[Pointer, Matrix]:
+    """Eigenvalues in no order, and eigenvectors as rows, of the symmetric part of a matrix.
+
+    All are NaN if any entry is not finite.
+    """
+    n, largest, poison = given.rows, 1e-300, 0.0
+    a, vectors, lines = zeros(heap, n, n), zeros(heap, n, n), zeros(heap, 3, n)
+    diagonal, off = row(lines, 0), row(lines, 1)
     for i in range(n):
-        vectors[i * stride + i] = 1.0
-        v = at(a, i * stride)
+        for j in range(n):
+            largest, poison = max(largest, abs(row(given, i)[j])), poison + 0.0 * row(given, i)[j]
+    for i in range(n):
+        for j in range(n):
+            row(a, i)[j] = 0.5 * (row(given, i)[j] / largest + row(given, j)[i] / largest)
+    _tridiagonalise(n, a.stride, a.start, diagonal, off, row(lines, 2))
+    for i in range(n):
+        row(vectors, i)[i] = 1.0
         for j in range(i):
-            row = at(vectors, j * stride)
-            _subtract(i, row, dot(i, row, v), v)
+            _subtract(i, row(vectors, j), dot(i, row(vectors, j), row(a, i)), row(a, i))
     first = steps = 0
     while first < n and steps < 60:
         # Small eigenvalues get relative accuracy if they will take it, and otherwise absolute.
@@ -171,88 +192,89 @@ def _eigh(n: int, space: np.ndarray) -> bool:
         if last == first:
             first, steps = first + 1, 0
         else:
-            _chase(first, last, diagonal, off, stride, vectors)
+            _chase(first, last, diagonal, off, a.stride, vectors.start)
             steps += 1
-    return first == n
-
-
-def eigh(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Ascending eigenvalues, and eigenvectors as rows, of the symmetric part of `a`.
-
-    a = vectors.T @ diag(values) @ vectors. All are NaN if any entry is not finite.
-    """
-    n = len(a)
-    if a.shape != (n, n):
-        raise ValueError(f"Eigenvalues need a square matrix, but got shape {a.shape}.")
-    largest = float(np.maximum.reduce(np.abs(a), None, initial=0.0))
-    if n and math.isfinite(largest):
-        scale = math.ldexp(1.0, -max(math.frexp(largest)[1], -1000))
-        space, half = _zeros(2 * n + 3, n), a * (0.5 * scale)
-        space[:n, :n] = half + half.T
-        if _eigh(n, space):
-            values = space[2 * n, :n]
-            order = values.argsort(kind="stable")  # other sorts break ties by CPU
-            return values[order] / scale, space[n:, :n][order]
-    return np.full(n, np.nan), np.full((n, n), np.nan)
+    scaled(n, diagonal, largest, diagonal)
+    if first < n or poison != 0.0:
+        fill(n, diagonal, math.nan)
+        fill(n * a.stride, vectors.start, math.nan)
+    return diagonal, vectors
 
 
 @brief_kernel
-def _orthonormal(rows: np.ndarray) -> int:
-    n, kept = rows.shape[1], 0
-    for i in range(len(rows)):
-        row = at(pointer(rows), i * n)
-        before = dot(n, row, row)
-        for j in range(2 * kept):
-            unit = at(pointer(rows), j % kept * n)
-            _subtract(n, row, dot(n, row, unit), unit)
-        after = dot(n, row, row)
-        if after <= _DEPENDENT * _DEPENDENT * before:
-            continue
-        _scale(n, at(pointer(rows), kept * n), 1.0 / math.sqrt(after), row)
-        kept += 1
-    return kept
+def _eigh(a: np.ndarray, values: np.ndarray, vectors: np.ndarray, memory: np.ndarray) -> None:
+    found, directions = diagonalise(open_heap(memory), _matrix(a))
+    for i in range(len(a)):
+        values[i] = found[i]
+        for j in range(len(a)):
+            vectors[i, j] = row(directions, i)[j]
 
 
-def orthonormal(rows: np.ndarray) -> np.ndarray:
-    """Orthonormal rows with the same span. A row that depends on earlier ones is dropped.
+def eigh(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`diagonalise` with ascending values: a = vectors.T @ diag(values) @ vectors."""
+    n = len(a)
+    if a.shape != (n, n):
+        raise ValueError(f"Eigenvalues need a square matrix, but got shape {a.shape}.")
+    values, vectors = np.empty(n), np.empty((n, n))
+    _eigh(np.array(a, np.float64, order="C"), values, vectors, np.empty(3 * matrix_size(n + 1, n)))
+    order = values.argsort(kind="stable")  # other sorts break ties by CPU
+    return values[order], vectors[order]
+
+
+@inner
+def orthonormalise(a: Matrix) -> Matrix:
+    """Orthonormal rows with the same span, in place. A row that depends on earlier ones is dropped.
 
     Gram-Schmidt (5.2.8) runs twice: the second pass removes what rounding left in the first.
     """
-    work = _padded_copy(rows * _row_scales(rows)[:, None])
-    return work[: _orthonormal(work), : rows.shape[1]].copy()
+    n, kept = a.columns, 0
+    for i in range(a.rows):
+        x = row(a, i)
+        before = dot(n, x, x)
+        for j in range(2 * kept):
+            _subtract(n, x, dot(n, x, row(a, j % kept)), row(a, j % kept))
+        after = dot(n, x, x)
+        if after <= _DEPENDENT * _DEPENDENT * before:
+            continue
+        scaled(n, row(a, kept), 1.0 / math.sqrt(after), x)
+        kept += 1
+    return top(a, kept)
+
+
+@inner
+def fold_into_triangle(r: Matrix, columns: Matrix, size: int) -> None:
+    """Add C Cᵀ to RᵀR, for upper triangular R and the first `size` numbers of each row of C.
+
+    Householder QR (5.2.2), which unlike a Cholesky factor does not square the condition number.
+    """
+    for j in range(r.rows):
+        column, line = row(columns, j), row(r, j)
+        rest = dot(size, column, column)
+        if rest < _NEGLIGIBLE * _NEGLIGIBLE:
+            continue
+        # Reflect (line[j], column) onto -norm, then negate the line: its diagonal stays positive.
+        norm = math.sqrt(rest + line[j] * line[j])
+        head, line[j] = line[j] + norm, norm
+        for later in range(j + 1, r.rows):
+            other = row(columns, later)
+            factor = (head * line[later] + dot(size, column, other)) / (norm * head)
+            line[later] = factor * head - line[later]
+            _subtract(size, other, factor, column)
 
 
 @brief_kernel
 def _triangular(address: int, n: int, scales: np.ndarray, block: np.ndarray, r: np.ndarray) -> None:
-    k = len(scales)
     for start in range(0, n, _BLOCK):
-        size = n - start if n - start < _BLOCK else _BLOCK
-        for j in range(k):
-            source, scale = at(doubles(address), j * n + start), pointer(scales)[j]
-            column = at(pointer(block), j * _BLOCK)
+        size = min(n - start, _BLOCK)
+        for j in range(len(scales)):
+            source, column = at(doubles(address), j * n + start), row(_matrix(block), j)
             for i in range(size):
-                column[i] = scale * source[i]
-        for j in range(k):
-            column, row = at(pointer(block), j * _BLOCK), at(pointer(r), j * k)
-            rest = dot(size, column, column)
-            if rest < _NEGLIGIBLE * _NEGLIGIBLE:
-                continue
-            # Reflect (row[j], column) onto -norm, then negate the row: its diagonal stays positive.
-            norm = math.sqrt(rest + row[j] * row[j])
-            head, row[j] = row[j] + norm, norm
-            for later in range(j + 1, k):
-                other = at(pointer(block), later * _BLOCK)
-                factor = (head * row[later] + dot(size, column, other)) / (norm * head)
-                row[later] = factor * head - row[later]
-                _subtract(size, other, factor, column)
+                column[i] = scales[j] * source[i]
+        fold_into_triangle(_matrix(r), _matrix(block), size)
 
 
 def triangular_factor(columns: np.ndarray) -> np.ndarray:
-    """The upper triangular R, with no negative diagonal, for which R.T @ R = columns @ columns.T.
-
-    Householder QR (5.2.2) of the tall matrix `columns.T`, which unlike a Cholesky factor does not
-    square the condition number. Each block of its rows is folded into the R of those before.
-    """
+    """The upper triangular R, with no negative diagonal, for which RᵀR = columns @ columns.T."""
     columns = np.ascontiguousarray(columns, dtype=np.float64)
     k, n = columns.shape
     scales, r = _row_scales(columns), np.zeros((k, k))

@@ -116,8 +116,9 @@ class Machine:
     def map_in_place(self, rows: np.ndarray) -> None:
         """Replace the input at the start of each row by its output."""
         assert rows.shape[1] >= max(self.input.size, self.output.size)
-        map_rows(self.handle, rows, rows, 0, 0, 0)
-        self.raise_failure()
+        if self.tape.output_place:  # or the output is the input itself
+            map_rows(self.handle, rows, rows, 0, 0, 0)
+            self.raise_failure()
 
 
 class _Assembler:

@@ -24,6 +24,11 @@ def multiply(out: Cursor, x: Cursor, y: Cursor) -> None:
 
 
 @sweep
+def scaled(out: Cursor, factor: Lanes, x: Cursor) -> None:
+    out.set(factor * x.get())
+
+
+@sweep
 def add_scaled(out: Cursor, x: Cursor, factor: Lanes, y: Cursor) -> None:
     out.set(fma(factor, y.get(), x.get()))
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
-from foerster.engine.memory import require_memory
+from foerster.engine.lanes import WIDTH
+from foerster.engine.memory import address_of, require_memory
 from foerster.engine.random import stream_key, uniforms
 from foerster.engine.tape import Machine, Tape
 from foerster.inference import monitor
 from foerster.inference.method import Method, Run
-from foerster.inference.monitor import DONE, STOP
+from foerster.inference.monitor import DONE, STOP, WARMED
 from foerster.model.joint import Joint
 from foerster.model.trace import Trace
 from foerster.options import cores, require_count
@@ -34,14 +35,18 @@ class Chain:
     machine: Machine
     signals: np.ndarray
     spans: list[slice]  # where each latent lies in θ
-    iterations: int = 0  # so far, in warm-up too
+    spare: np.ndarray = field(default_factory=lambda: np.empty(0))  # where draws will go
 
-    def finish_slice(self, state: State, thetas: np.ndarray, done: int) -> None:
+    def __post_init__(self) -> None:
+        self.monitor = address_of(self.signals)
+
+    def room(self, size: int) -> np.ndarray:
+        """Memory for warm-up, which borrows that of the draws if it can."""
+        return (self.spare if len(self.spare) >= size + WIDTH else np.empty(size + WIDTH))[:size]
+
+    def finish_slice(self, state: State, done: int) -> None:
         self.machine.raise_failure()
-        self.iterations += done
-        if done:
-            state["theta"] = thetas[done - 1, : len(state["theta"])].copy()
-            state["iteration"] = state["iteration"] + done
+        state["iteration"] = np.array(int(state["iteration"]) + done)
 
 
 class ChainMethod(Method):
@@ -146,6 +151,7 @@ class Job:
     def run(self, chain: Chain, state: State, rows: np.ndarray, stats: np.ndarray) -> int:
         """Warm a new chain up, and fill `rows` with θ until they end or it is stopped."""
         if "iteration" not in state:
+            chain.spare = rows.ravel()
             warm = self.method.warm_up(chain, state["theta"])
             if chain.signals[STOP]:
                 return 0
@@ -267,11 +273,10 @@ def _run_on_threads(job: Job, results: Results, run: Run) -> None:
             del running[index]
 
     def tick() -> None:
-        chains = list(running.copy().values())
-        for chain in chains:
+        for chain in running.copy().values():
             if chain.machine.failures:  # it raises the failure as soon as it stops
                 chain.signals[STOP] = 1
-        warming = sum(chain.iterations for chain in chains if not chain.signals[DONE])
+        warming = signals[signals[:, DONE] == 0, WARMED].sum()
         progress.update(signals[:, DONE].sum(), f"warm-up {warming:,}" if warming else "")
 
     # In a long run a thread per chain keeps them abreast, so that Ctrl-C finds draws in each.

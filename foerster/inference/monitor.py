@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-# A kernel watches one row of integers: it counts its finished draws, and stops when told to.
-STOP, DONE = range(2)
+# A kernel watches one row of integers: it counts its draws and warm-up, and stops when told to.
+STOP, DONE, WARMED = range(3)
 _ROW = 16  # a cache line to spare, so that counting does not slow the next thread
 _QUIET_SECONDS, POLL_SECONDS = 1.0, 0.1
 _last_partial: list[Any] = []

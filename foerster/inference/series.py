@@ -8,6 +8,9 @@ direction for every wavelength. Nothing is assumed: a latent that fails the prob
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from foerster.engine.tape import Machine
@@ -18,17 +21,21 @@ NONE = np.empty((2, 0))
 _PROBED_DRAWS = 12
 
 
-def innovations(series: np.ndarray, x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Draws and gradients in the coordinates e of x[t] = e[t] + c[t] s[t-1].
+@contextmanager
+def as_innovations(series: np.ndarray, x: np.ndarray, g: np.ndarray) -> Iterator[None]:
+    """For a while, hold draws and gradients in the coordinates e of x[t] = e[t] + c[t] s[t-1].
 
     Here s[t] = a[t] s[t-1] + e[t], and `series` holds the rows a and c.
     """
     if not series.size:
-        return x, g
-    (a, c), x, g = series, x.copy(), g.copy()
+        yield
+        return
+    a, c = series
     filter_rows(x, a - c, -c, False)
     filter_rows(g, a, c, True)
-    return x, g
+    yield
+    filter_rows(x, a, c, False)
+    filter_rows(g, a - c, -c, True)
 
 
 def _curvature(
@@ -62,6 +69,7 @@ def _curvature(
     return (rho, middle, below) if fits and abs(rho) < 1.01 else None
 
 
+@np.errstate(all="ignore")
 def fit(machine: Machine, spans: list[slice], thetas: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """The rows a and c for all of θ, zero outside series, from the mean Hessian over some draws."""
     series = np.zeros((2, thetas.shape[1]))

@@ -10,15 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from foerster.engine import scalars
+from foerster.engine.heap import Matrix, lay_out, matrix_size, open_heap, row, zeros
 from foerster.engine.interpreter import Handle, run
 from foerster.engine.jit import inner, kernel
-from foerster.engine.lanes import Cursor, Lanes, fma, sweep
+from foerster.engine.lanes import WIDTH, Cursor, Lanes, fma, sweep
 from foerster.engine.matrices import add_rows, dot_rows
 from foerster.engine.memory import Pointer, at, doubles, integers, pointer
 from foerster.engine.random import fill_normal, uniform
 from foerster.engine.scalars import exp
 from foerster.engine.vectors import add_scaled, copy, dot, fill, multiply
-from foerster.inference.monitor import DONE, STOP
+from foerster.inference.monitor import DONE, STOP, WARMED
 
 DIVERGENCE = 1000.0  # the energy error at which a trajectory is abandoned
 DEEPEST = 16
@@ -37,20 +38,27 @@ class Stats(NamedTuple):
     diverging: float
 
 
-class Metric(NamedTuple):
-    """T = B diag(scale) M, as addresses of rows that are `stride` apart.
+class Preconditioner(NamedTuple):
+    """T = B diag(scale) M, where M = I + basisᵀ diag(stretch - 1) basis.
 
-    B is the filter whose two rows of coefficients are at `series`, or the identity if that is 0.
-    M is `basis` itself if `dense`, and else I + basisᵀ diag(stretch) basis, with `rank` rows.
+    The rows of `basis` are orthonormal. B is the filter whose two rows of coefficients are
+    `series`, or the identity if they are empty.
     """
 
-    series: int
-    scale: int
-    basis: int
-    stretch: int
-    rank: int
-    dense: int
-    stride: int
+    scale: np.ndarray
+    basis: np.ndarray
+    stretch: np.ndarray
+    series: np.ndarray
+
+
+class Metric(NamedTuple):
+    """A preconditioner in padded memory. If it is `dense`, `basis` holds M itself."""
+
+    series: Matrix
+    scale: Pointer
+    basis: Matrix
+    excess: Pointer  # stretch - 1
+    dense: bool
 
 
 class Settings(NamedTuple):
@@ -59,8 +67,8 @@ class Settings(NamedTuple):
     chain: int
     first: int  # the number of the first iteration, which keys its random numbers
     max_depth: int
+    tunes: int  # whether the step size changes
     monitor: int
-    workspace: int
 
 
 class Point(NamedTuple):
@@ -79,19 +87,42 @@ class Span(NamedTuple):
 
 # The workspace is a table of vectors, in threes. The first three hold the chain's current draw.
 DRAW, CANDIDATE, FORWARD, BACKWARD, SCRATCH, WHOLE, GROWING, LEVELS = range(8)
-WORKSPACE_ROWS = 3 * (LEVELS + DEEPEST)
+_WORKSPACE_ROWS = 3 * LEVELS
+
+
+def memory_for(p: Preconditioner, max_depth: int) -> np.ndarray:
+    rank, n = p.basis.shape
+    rows = _WORKSPACE_ROWS + 3 * max_depth + 16 + rank + n * (2 * rank >= n)
+    return np.empty(matrix_size(rows, n + 2 * WIDTH))
 
 
 @inner
-def _point(work: Pointer, slot: int, stride: int) -> Point:
-    start = at(work, 3 * slot * stride)
-    return Point(start, at(start, stride), at(start, 2 * stride))
+def _load(heap: Pointer, p: Preconditioner) -> Metric:
+    rank, n = p.basis.shape
+    basis, excess = lay_out(heap, pointer(p.basis), rank, n), zeros(heap, 2, rank)
+    for j in range(rank):
+        excess.start[j] = p.stretch[j] - 1
+    if 2 * rank >= n:
+        whole, weights = zeros(heap, n, n), row(excess, 1)
+        for i in range(n):
+            for j in range(rank):
+                weights[j] = excess.start[j] * row(basis, j)[i]
+            row(whole, i)[i] = 1.0
+            add_rows(row(whole, i), weights, basis.start, rank, n, basis.stride)
+        basis = whole
+    series = lay_out(heap, pointer(p.series), 2, p.series.shape[1])
+    scale = lay_out(heap, pointer(p.scale), 1, n).start
+    return Metric(series, scale, basis, excess.start, 2 * rank >= n)
 
 
 @inner
-def _span(work: Pointer, slot: int, stride: int) -> Span:
-    start = at(work, 3 * slot * stride)
-    return Span(start, at(start, stride), at(start, 2 * stride))
+def _point(work: Matrix, slot: int) -> Point:
+    return Point(row(work, 3 * slot), row(work, 3 * slot + 1), row(work, 3 * slot + 2))
+
+
+@inner
+def _span(work: Matrix, slot: int) -> Span:
+    return Span(row(work, 3 * slot), row(work, 3 * slot + 1), row(work, 3 * slot + 2))
 
 
 @sweep
@@ -150,18 +181,18 @@ def _turns(n: int, total: Pointer, old: Span, new: Span) -> bool:
 @inner
 def _mix(n: int, metric: Metric, out: Pointer, x: Pointer, weights: Pointer) -> None:
     """out = M x."""
-    basis = doubles(metric.basis)
+    basis = metric.basis
     if metric.dense:
         fill(n, out, 0.0)
-        add_rows(out, x, basis, n, n, metric.stride)
+        add_rows(out, x, basis.start, n, n, basis.stride)
         return
     copy(n, out, x)
-    for first in range(0, metric.rank, 4):  # each four rows are used twice while they are in cache
-        rows, count = at(basis, first * metric.stride), min(4, metric.rank - first)
-        dot_rows(weights, rows, x, count, n, metric.stride)
-        for row in range(count):
-            weights[row] *= doubles(metric.stretch)[first + row]
-        add_rows(out, weights, rows, count, n, metric.stride)
+    for first in range(0, basis.rows, 4):  # each four rows are used twice while they are in cache
+        rows, count = row(basis, first), min(4, basis.rows - first)
+        dot_rows(weights, rows, x, count, n, basis.stride)
+        for j in range(count):
+            weights[j] *= metric.excess[first + j]
+        add_rows(out, weights, rows, count, n, basis.stride)
 
 
 @inner
@@ -178,8 +209,8 @@ def _filter(n: int, x: Pointer, a: Pointer, c: Pointer, transposed: bool) -> Non
 
 @kernel
 def filter_rows(rows: np.ndarray, a: np.ndarray, c: np.ndarray, transposed: bool) -> None:
-    for row in range(len(rows)):
-        _filter(len(a), at(pointer(rows), row * len(a)), pointer(a), pointer(c), transposed)
+    for i in range(len(rows)):
+        _filter(len(a), at(pointer(rows), i * len(a)), pointer(a), pointer(c), transposed)
 
 
 @inner
@@ -187,10 +218,10 @@ def _evaluate(tape: Handle, metric: Metric, force: Pointer, scratch: Point) -> f
     """The log density at the tape's input, and the force there."""
     n, result = tape.input_size, doubles(tape.output)
     run(tape)
-    if metric.series:
-        _filter(n, result, doubles(metric.series), at(doubles(metric.series), metric.stride), True)
-    multiply(n, scratch.position if metric.rank else force, doubles(metric.scale), result)
-    if metric.rank:
+    if metric.series.columns:
+        _filter(n, result, row(metric.series, 0), row(metric.series, 1), True)
+    multiply(n, scratch.position if metric.basis.rows else force, metric.scale, result)
+    if metric.basis.rows:
         _mix(n, metric, force, scratch.position, scratch.force)
     return result[n]
 
@@ -202,31 +233,31 @@ def _leapfrog(
     """Move `point` one step on, and return its log density and energy."""
     n, velocity = tape.input_size, point.momentum
     add_scaled(n, point.momentum, point.momentum, 0.5 * step, point.force)
-    if metric.rank:
+    if metric.basis.rows:
         velocity = scratch.position
         _mix(n, metric, velocity, point.momentum, scratch.force)
-    if metric.series:
-        series, moving = doubles(metric.series), scratch.momentum
-        multiply(n, moving, doubles(metric.scale), velocity)
-        _filter(n, moving, series, at(series, metric.stride), False)
+    if metric.series.columns:
+        moving = scratch.momentum
+        multiply(n, moving, metric.scale, velocity)
+        _filter(n, moving, row(metric.series, 0), row(metric.series, 1), False)
         add_scaled(n, point.position, point.position, step, moving)
         copy(n, doubles(tape.input), point.position)
     else:
-        _drift(n, point.position, doubles(tape.input), step, doubles(metric.scale), velocity)
+        _drift(n, point.position, doubles(tape.input), step, metric.scale, velocity)
     log_density = _evaluate(tape, metric, point.force, scratch)
     return log_density, 0.5 * _kick(n, point.momentum, 0.5 * step, point.force) - log_density
 
 
 @inner
 def _transition(
-    tape: Handle, metric: Metric, s: Settings, work: Pointer, iteration: int, step: float, lp: float
+    tape: Handle, metric: Metric, s: Settings, work: Matrix, iteration: int, step: float, lp: float
 ) -> Stats:
     """Replace the draw in the workspace by the next. `lp` is its log density."""
-    n, stride = tape.input_size, metric.stride
-    draw, candidate = _point(work, DRAW, stride), _point(work, CANDIDATE, stride)
-    forward, backward = _point(work, FORWARD, stride), _point(work, BACKWARD, stride)
-    scratch, whole = _point(work, SCRATCH, stride), _span(work, WHOLE, stride)
-    growing_total = _span(work, GROWING, stride).total
+    n = tape.input_size
+    draw, candidate = _point(work, DRAW), _point(work, CANDIDATE)
+    forward, backward = _point(work, FORWARD), _point(work, BACKWARD)
+    scratch, whole = _point(work, SCRATCH), _span(work, WHOLE)
+    growing_total = _span(work, GROWING).total
     fill_normal(draw.momentum, n, s.key0, s.key1, s.chain, iteration, 0)
     for end in (forward, backward):
         _assign(n, end, draw)
@@ -262,13 +293,13 @@ def _transition(
             # Finished subtrees wait on a stack, a level each, like the digits of a binary counter.
             new, level = Span(tip.momentum, tip.momentum, tip.momentum), 0
             while leaf >> level & 1 and not ended:
-                old = _span(work, LEVELS + level, stride)
+                old = _span(work, LEVELS + level)
                 ended = _turns(n, growing_total, old, new)
                 new, level = Span(old.first, tip.momentum, growing_total), level + 1
             if ended:
                 break
             if level < depth:
-                _assign(n, _span(work, LEVELS + level, stride), new)
+                _assign(n, _span(work, LEVELS + level), new)
         if ended:
             break
         depth += 1
@@ -298,40 +329,40 @@ def _tune(tuning: np.ndarray, acceptance: float) -> None:
 
 @kernel
 def sample(
-    tape: Handle,
-    metric: Metric,
-    settings: Settings,
-    tuning: np.ndarray,
-    thetas: np.ndarray,
-    stats: np.ndarray,
-    gradients: np.ndarray,
-) -> int:
-    """Fill the rows of `thetas` and `stats`, and return how many were done before any stop.
+    tape: Handle, preconditioner: Preconditioner, settings: Settings, tuning: np.ndarray,
+    theta: np.ndarray, thetas: np.ndarray, gradients: np.ndarray, stats: np.ndarray,
+    memory: np.ndarray,
+) -> int:  # fmt: skip
+    """Move `theta` on once for each row of `stats`, and return how often that was before any stop.
 
-    During warm-up, `gradients` has rows to fill too, and the step size is tuned.
+    `thetas` and `gradients` are filled too, unless they have no rows.
     """
-    n, work, monitor = tape.input_size, doubles(settings.workspace), integers(settings.monitor)
-    draw, scratch = _point(work, DRAW, metric.stride), _point(work, SCRATCH, metric.stride)
-    copy(n, doubles(tape.input), draw.position)
-    lp = _evaluate(tape, metric, draw.force, scratch)
-    warming = len(gradients) > 0
-    step = exp(tuning[LOG_STEP if warming else MEAN_LOG_STEP])
-    for row in range(len(thetas)):
-        done = _transition(tape, metric, settings, work, settings.first + row, step, lp)
+    n, heap, monitor = tape.input_size, open_heap(memory), integers(settings.monitor)
+    metric = _load(heap, preconditioner)
+    work = zeros(heap, _WORKSPACE_ROWS + 3 * settings.max_depth, n + WIDTH)  # for sixteen normals
+    draw = _point(work, DRAW)
+    for column in range(n):
+        draw.position[column] = doubles(tape.input)[column] = theta[column]
+    lp = _evaluate(tape, metric, draw.force, _point(work, SCRATCH))
+    step = exp(tuning[LOG_STEP if settings.tunes else MEAN_LOG_STEP])
+    for i in range(len(stats)):
+        done = _transition(tape, metric, settings, work, settings.first + i, step, lp)
         if monitor[STOP]:
-            return row
+            return i
         lp = done.lp
         for column in range(len(done)):
-            stats[row, column] = done[column]
+            stats[i, column] = done[column]
         for column in range(n):
-            thetas[row, column] = draw.position[column]
-        if warming:
-            _tune(tuning, done.acceptance_rate)
-            step = exp(tuning[LOG_STEP])
+            theta[column] = draw.position[column]
+        for column in range(n if len(thetas) else 0):
+            thetas[i, column] = theta[column]
+        if len(gradients):
             copy(n, doubles(tape.input), draw.position)
             run(tape)
             for column in range(n):
-                gradients[row, column] = doubles(tape.output)[column]
-        else:
-            monitor[DONE] += 1
-    return len(thetas)
+                gradients[i, column] = doubles(tape.output)[column]
+        if settings.tunes:
+            _tune(tuning, done.acceptance_rate)
+            step = exp(tuning[LOG_STEP])
+        monitor[WARMED if settings.tunes else DONE] += 1
+    return len(stats)

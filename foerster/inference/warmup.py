@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import math
-import threading
-from contextlib import nullcontext
-from typing import NamedTuple
 
 import numpy as np
 
-from foerster.engine.memory import address_of, aligned_zeros
 from foerster.inference import metric, series, trajectory
 from foerster.inference.chains import Chain, State
-from foerster.inference.metric import Preconditioner
 from foerster.inference.monitor import STOP
 from foerster.inference.trajectory import (
     DEEPEST,
@@ -20,13 +15,14 @@ from foerster.inference.trajectory import (
     MEAN_LOG_STEP,
     TARGET,
     TUNED,
+    Preconditioner,
     Settings,
     Stats,
 )
 
 _LP, _ERROR, _STEPS = map(Stats._fields.index, ("lp", "max_energy_error", "n_steps"))
 _NO_ROWS = np.empty((0, 0))
-_ONE_FIT = threading.RLock()  # fits need the GIL anyway, and in turn they need far less memory
+_WIDEST_WINDOW = 240  # two of these, with their gradients, fit where 1,000 draws will go
 _LONGEST = 2000
 _MAX_RANK = 256
 _ALWAYS_DENSE = 32
@@ -37,31 +33,13 @@ _FAR_FROM_GAUSSIAN = 0.25  # as `metric.fit` measures it
 _CAUTION = ((8.0, 0.9), (100.0, 0.95), (30.0, 0.98), (30.0, 0.99))
 
 
-class Window(NamedTuple):
-    thetas: np.ndarray
-    stats: np.ndarray
-    gradients: np.ndarray
-
-    def climbs(self) -> bool:
-        """Whether the log density rose by more than it wanders in equilibrium, about √(n/2)."""
-        lp, n = self.stats[:, _LP], self.thetas.shape[1]
-        return lp[len(lp) // 2 :].min() - lp[0] > 3 + 2 * math.sqrt(n)
-
-
 class Walker:
-    """A chain's state, loaded for the kernel."""
+    """A chain and its state, which the kernel moves."""
 
     def __init__(self, chain: Chain, state: State, max_depth: int) -> None:
         self.chain, self.state, self.max_depth = chain, state, max_depth
         self.n = len(state["theta"])
-        self.use(Preconditioner(*(state[name] for name in Preconditioner._fields)))
-        self._workspace = aligned_zeros(trajectory.WORKSPACE_ROWS * self._metric.stride)
-        self._workspace[: self.n] = state["theta"]
-        self._addresses = address_of(chain.signals), address_of(self._workspace)
-
-    def use(self, preconditioner: Preconditioner) -> None:
-        self.state.update(preconditioner._asdict())
-        self._metric, self._memory = preconditioner.load()
+        self.preconditioner = Preconditioner(*(state[name] for name in Preconditioner._fields))
 
     def run(
         self,
@@ -69,83 +47,94 @@ class Walker:
         stats: np.ndarray,
         gradients: np.ndarray = _NO_ROWS,
         depth: int = DEEPEST,
+        tunes: bool = False,
     ) -> int:
-        chain, state = self.chain, self.state
-        first, depth = int(state["iteration"]), min(depth, self.max_depth)
-        settings = Settings(*chain.key, chain.index, first, depth, *self._addresses)
+        chain, state, depth = self.chain, self.state, min(depth, self.max_depth)
+        first = int(state["iteration"])
+        settings = Settings(*chain.key, chain.index, first, depth, int(tunes), chain.monitor)
         done = trajectory.sample(
-            chain.machine.handle, self._metric, settings, state["tuning"], thetas, stats, gradients
-        )
-        chain.finish_slice(state, thetas, done)
+            chain.machine.handle, self.preconditioner, settings, state["tuning"], state["theta"],
+            thetas, gradients, stats, trajectory.memory_for(self.preconditioner, depth),
+        )  # fmt: skip
+        chain.finish_slice(state, done)
         return done
 
-    def explore(self, count: int, depth: int = DEEPEST) -> Window:
-        """Transitions that tune the step size as they go."""
-        shape = (count, self.n)
-        window = Window(np.zeros(shape), np.zeros((count, len(Stats._fields))), np.zeros(shape))
-        self.run(*window, depth)
-        return window
+    def explore(
+        self,
+        count: int,
+        thetas: np.ndarray = _NO_ROWS,
+        gradients: np.ndarray = _NO_ROWS,
+        depth: int = DEEPEST,
+    ) -> np.ndarray:
+        """Transitions that tune the step size as they go, and their statistics."""
+        stats = np.zeros((count, len(Stats._fields)))
+        self.run(thetas, stats, gradients, depth, tunes=True)
+        return stats
+
+    def climbed(self, stats: np.ndarray) -> bool:
+        """Whether the log density rose by more than it wanders in equilibrium, about √(n/2)."""
+        lp = stats[:, _LP].tolist()
+        return min(lp[len(lp) // 2 :]) - lp[0] > 3 + 2 * math.sqrt(self.n)
 
 
 def warm_up(
     chain: Chain, theta: np.ndarray, length: int | None, target: float | None, max_depth: int
 ) -> State:
     """The state after `length` transitions or, by default, after as many as are needed."""
-    slopes = np.abs(chain.machine.map(theta[None])[0, : len(theta)])
+    n = len(theta)
+    slopes = np.abs(chain.machine.map(theta[None])[0, :n])
     tuning = np.zeros(4)
     tuning[LOG_STEP] = tuning[MEAN_LOG_STEP] = -1.0
     tuning[TARGET] = 0.8
-    start = metric.diagonal(1 / np.sqrt(np.clip(slopes, 1.0, 1e20)))
-    state = {"theta": theta, "iteration": np.array(0), "tuning": tuning, **start._asdict()}
+    scale = 1 / np.sqrt(np.minimum(np.maximum(slopes, 1.0), 1e20))
+    start = Preconditioner(scale, np.empty((0, n)), np.empty(0), series.NONE)
+    state = {"theta": theta.copy(), "iteration": np.array(0), "tuning": tuning, **start._asdict()}
     walker = Walker(chain, state, max_depth)
-    with np.errstate(all="ignore"):
-        if length is not None:
-            misfit = _learn_metric(walker, length - length * 2 // 5)
-            _settle_step(walker, misfit, length - int(state["iteration"]), target)
-        while length is None and state["iteration"] < _LONGEST and not chain.signals[STOP]:
-            tuning[TARGET] = 0.8
-            # On a tiny model these windows are mostly Python, and threads would only trade the GIL.
-            with _ONE_FIT if chain.machine.tape.cost < 200 else nullcontext():
-                misfit = _learn_metric(walker, None)
-            if not _settle_step(walker, misfit, None, target).climbs():
-                break
-    return state
+    if length is not None:
+        misfit = _learn_metric(walker, length - length * 2 // 5)
+        _settle_step(walker, misfit, length - int(state["iteration"]), target)
+    while length is None and int(state["iteration"]) < _LONGEST and not chain.signals[STOP]:
+        tuning[TARGET] = 0.8
+        if not walker.climbed(_settle_step(walker, _learn_metric(walker, None), None, target)):
+            break
+    return state | walker.preconditioner._asdict()
 
 
 def _learn_metric(walker: Walker, length: int | None) -> float:
     """Refit the metric after each of a run of growing windows, and return the last fit's misfit."""
-    state, count, earlier, misfit = walker.state, 10, None, 1.0
-    cost = walker.chain.machine.tape.cost + 60 + 0.8 * walker.n
-    while not walker.chain.signals[STOP]:
-        done = int(state["iteration"])
+    chain, n, count, earlier, misfit = walker.chain, walker.n, 10, 0, 1.0
+    cost = chain.machine.tape.cost + 60 + 0.8 * n
+    widest = _WIDEST_WINDOW if length is None else length
+    thetas, gradients = chain.room(2 * n * (length or 2 * widest)).reshape(2, -1, n)
+    while not chain.signals[STOP]:
+        done = int(walker.state["iteration"])
         left = (_LONGEST if length is None else length) - done
         if left < 5:
             break
-        count = count if left > 2 * count else left
+        count = count if left > 2 * count else min(left, widest)
+        end = earlier + count
         # A poor metric makes long trajectories, and short ones tell enough to improve it.
-        window = walker.explore(count, depth=5 + count // 15 + done // 100)
-        arriving = window.climbs()
-        thetas, _, gradients = (part[count // 3 if arriving else 0 :] for part in window)
-        if earlier is not None and not arriving:
-            thetas = np.concatenate([earlier.thetas, thetas])
-            gradients = np.concatenate([earlier.gradients, gradients])
-        steps = window.stats[count // 2 :, _STEPS].sum() / (count - count // 2)
-        misfit, needed = _refit(walker, thetas, gradients, steps if done else 0, cost, arriving)
-        earlier = None if arriving else window
-        if length is None and not arriving and len(thetas) >= needed and _balances(gradients):
+        depth = 5 + count // 15 + done // 100
+        stats = walker.explore(count, thetas[earlier:end], gradients[earlier:end], depth)
+        if chain.signals[STOP]:
             break
+        arriving = walker.climbed(stats)
+        first = earlier + count // 3 if arriving else 0
+        steps = sum(stats[count // 2 :, _STEPS].tolist()) / (count - count // 2)
+        misfit, needed, balanced = _refit(
+            walker, thetas[first:end], gradients[first:end], steps if done else 0, cost, arriving
+        )
+        if length is None and not arriving and end >= needed and balanced:
+            break
+        for flat in (thetas.ravel(), gradients.ravel()):  # flat, they move without a copy
+            flat[: count * n] = flat[earlier * n : end * n]
+        earlier = 0 if arriving else count
         if (done and not arriving) or done > 100:
             # With trajectories this short, a fit on the way to the last one would gain nothing.
-            is_close = length is None and steps < 10 and len(thetas) > 20
+            is_close = length is None and steps < 10 and end - first > 20
             rest = (int(needed) + 1 - count) * is_close
-            count = min(max(count * 9 // 5, rest), 250 if length is None else length)
+            count = min(max(count * 9 // 5, rest), widest)
     return misfit
-
-
-def _balances(gradients: np.ndarray) -> bool:
-    """The gradient averages to zero in equilibrium, and not on a slow climb."""
-    mean, mean_square = (np.add.reduce(x) / len(x) for x in (gradients, gradients * gradients))
-    return bool((2 * mean * mean <= mean_square).all())
 
 
 def _refit(
@@ -155,36 +144,38 @@ def _refit(
     steps: float,
     cost: float,
     arriving: bool,
-) -> tuple[float, float]:
-    """Return the new metric's misfit, and how many draws a final fit should rest on.
+) -> tuple[float, float, bool]:
+    """As `metric.fit`, but second comes the number of draws that a final fit should rest on.
 
     `steps` is the recent length of a trajectory: the longer, the more a richer metric can gain.
     """
-    state, n, band = walker.state, walker.n, series.NONE
-    if steps > 20 or state["series"].size:
-        band = series.fit(walker.chain.machine, walker.chain.spans, thetas, state["scale"])
-    count, rank = len(thetas), len(state["basis"])
-    most = min(8 + int(steps) // 2 + 2 * rank, count // 2, _MAX_RANK)
+    chain, n, old = walker.chain, walker.n, walker.preconditioner
+    if steps > 20 or old.series.size:
+        old = old._replace(series=series.fit(chain.machine, chain.spans, thetas, old.scale))
+    count = len(thetas)
+    most = min(8 + int(steps) // 2 + 2 * len(old.basis), count // 2, _MAX_RANK)
     if n <= _ALWAYS_DENSE and count >= n + n // 4 + 6 and not arriving:
         most = n if steps else 0
     elif count < 100 and steps * count * cost < _FIT_NANOSECONDS:
         most = 0  # drawing more under a diagonal metric is cheaper than fitting a better one
-    with _ONE_FIT:
-        x, g = series.innovations(band, thetas, gradients)
-        fitted, misfit = metric.fit(x, g, state["scale"], most, cost + 1.2 * band.size)
-    walker.use(fitted._replace(series=band))
-    state["tuning"][TUNED] = 0
-    is_complete = most >= n or misfit < 0.02 or (len(fitted.basis) < most // 2 and steps < 32)
-    return misfit, 20 + min(600 * misfit, 130) if is_complete else 300
+    with series.as_innovations(old.series, thetas, gradients):
+        new, misfit, balanced = metric.fit(
+            thetas, gradients, old, most, cost + 1.2 * old.series.size
+        )
+    walker.preconditioner, walker.state["tuning"][TUNED] = new, 0
+    is_complete = most >= n or misfit < 0.02 or (len(new.basis) < most // 2 and steps < 32)
+    return misfit, 20 + min(600 * misfit, 130) if is_complete else 300, balanced
 
 
-def _settle_step(walker: Walker, misfit: float, length: int | None, target: float | None) -> Window:
+def _settle_step(
+    walker: Walker, misfit: float, length: int | None, target: float | None
+) -> np.ndarray:
     """Tune the step size. Without a `target`, shorten it while trajectories come near diverging."""
     tuning = walker.state["tuning"]
     tuning[TARGET] = target or (0.9 if misfit > _FAR_FROM_GAUSSIAN else 0.8)
     count = 55 + int(min(700 * misfit, 210)) if length is None else length // 2
     first = walker.explore(count)
-    errors = first.stats[15:, _ERROR]  # the first steps are still finding the size
+    errors = first[15:, _ERROR]  # the first steps are still finding the size
     stages = [stage for stage in _CAUTION if stage[1] > tuning[TARGET] and target is None]
     rest = 0 if length is None else length - count
     count = max(count * 2 // 3, 80) if length is None else rest // len(_CAUTION)
@@ -194,7 +185,7 @@ def _settle_step(walker: Walker, misfit: float, length: int | None, target: floa
             tuning[TARGET], tuning[TUNED] = higher, 20
         elif length is None:
             break
-        errors = walker.explore(count).stats[:, _ERROR]
+        errors = walker.explore(count)[:, _ERROR]
     if length is not None:
         walker.explore(rest - count * len(stages))
     return first

@@ -1,0 +1,130 @@
+"""Metropolis's warm-up: scout for the posterior's mass, then learn its covariance."""
+
+import math
+
+import numpy as np
+
+from foerster.engine.heap import Matrix, matrix_size, open_heap, row, top, zeros
+from foerster.engine.interpreter import Handle, run
+from foerster.engine.jit import inner, kernel
+from foerster.engine.linalg import fold_into_triangle
+from foerster.engine.memory import Pointer, doubles, pointer
+from foerster.engine.random import fill_uniform
+from foerster.engine.vectors import add, copy, fill, scaled
+from foerster.inference import walk
+from foerster.inference.chains import Chain, State
+from foerster.inference.walk import READINESS, SIZE, Settings, Walk
+
+_FULL_COVARIANCE_UP_TO = 150
+_SCOUTS, _SCOUTED_UP_TO = 8, 20
+_BLOCK = 128
+
+
+@inner
+def _scout(heap: Pointer, w: Walk, scouts: int, thetas: Matrix, stats: Pointer) -> None:
+    """Walk from the start and from points around it, and leave a mode that holds no mass.
+
+    The chain's own start stands unless another ends far higher, so that chains which find modes of
+    similar mass still disagree, and the verdict says so.
+    """
+    n, s, places = thetas.columns, w.settings, zeros(heap, 3, thetas.columns)
+    start, best, shift = row(places, 0), row(places, 1), row(places, 2)
+    copy(n, start, w.position)
+    copy(n, best, w.position)
+    first_size = best_size = w.scale[SIZE]
+    height = -math.inf
+    for scout in range(scouts):
+        fill_uniform(shift, n, s.key0, s.key1, -1 - s.chain, scout, 0)
+        for i in range(n):
+            w.position[i] = start[i] + (4 * shift[i] - 2) * (scout > 0)
+        copy(n, doubles(w.tape.input), w.position)
+        run(w.tape)
+        if not abs(doubles(w.tape.output)[0]) < math.inf:
+            continue
+        w.scale[SIZE], reached = first_size, -math.inf
+        for i in range(5, walk.walk(w, (1000 + scout) << 32, 20 * n, top(thetas, 10), stats)):
+            reached = max(reached, stats[2 * i])
+        if reached > height:
+            copy(n, best, w.position)
+            best_size, height = w.scale[SIZE], reached + 6 + n
+    copy(n, w.position, best)
+    w.scale[SIZE] = best_size
+
+
+@inner
+def _refit(w: Walk, thetas: Matrix, moves: float, mean: Pointer, block: Matrix) -> None:
+    """Make FᵀF the covariance of the draws, for the factor F. A single row becomes their sds.
+
+    The covariance that the last step implied counts as a few draws, so no direction can collapse.
+    """
+    count, n, factor = thetas.rows, thetas.columns, w.factor
+    trust = moves / (moves + 2 * n * min(n, 20))
+    implied, weight = w.scale[SIZE] * math.sqrt((1 - trust) * n) / 2.38, math.sqrt(trust / count)
+    scaled(factor.rows * factor.stride, factor.start, implied, factor.start)
+    fill(n, mean, 0.0)
+    for i in range(count):
+        add(n, mean, mean, row(thetas, i))
+    for first in range(0, count, _BLOCK):
+        size = min(_BLOCK, count - first)
+        for j in range(n):
+            column, centre, squares = row(block, j % factor.rows), mean[j] / count, 0.0
+            for i in range(size):
+                column[i] = (row(thetas, first + i)[j] - centre) * weight
+                squares += column[i] * column[i]
+            if factor.rows == 1:
+                factor.start[j] = math.sqrt(factor.start[j] * factor.start[j] + squares)
+        if factor.rows > 1:
+            fold_into_triangle(factor, block, size)
+    w.scale[SIZE] = 2.38 / math.sqrt(n)
+
+
+@kernel
+def _warm_up(
+    tape: Handle, s: Settings, theta: np.ndarray, factor: np.ndarray, scale: np.ndarray,
+    scouts: int, windows: np.ndarray, kept: np.ndarray, memory: np.ndarray,
+) -> None:  # fmt: skip
+    """Each window is a number of states to keep, and of steps between them."""
+    n, heap = len(theta), open_heap(memory)
+    w = walk.begin(heap, tape, s, theta, factor, pointer(scale))
+    thetas, stats = Matrix(pointer(kept), len(kept), n, n), zeros(heap, 1, 2 * len(kept)).start
+    mean, block = zeros(heap, 1, n).start, zeros(heap, len(factor), _BLOCK)
+    _scout(heap, w, scouts, thetas, stats)
+    for window in range(len(windows)):
+        count, thin, moves = windows[window, 0], windows[window, 1], 0.0
+        if walk.walk(w, window << 32, thin, top(thetas, count), stats) < count:
+            return
+        for i in range(count):
+            moves += stats[2 * i + 1] * thin
+        if scale[READINESS] > 0 and window < len(windows) - 1 and count > 1:
+            _refit(w, top(thetas, count), moves, mean, block)
+    for j in range(n):
+        theta[j] = w.position[j]
+        for i in range(len(factor)):
+            factor[i, j] = row(w.factor, i)[j]
+
+
+def warm_up(chain: Chain, theta: np.ndarray, length: int | None, step_size: float | None) -> State:
+    """The state after `length` steps or, by default, after a number that suits the dimension."""
+    n, is_adapted = len(theta), step_size is None
+    total = 1500 + 500 * n + 100 * n * min(n, 40) if length is None else length
+    # Windows grow by half, so that the approach to the posterior is soon forgotten.
+    lengths: list[int] = []
+    steps = 30.0 + 10 * n
+    while sum(lengths) + 2 * steps < 0.9 * total:
+        lengths.append(int(steps))
+        steps *= 1.5
+    lengths += [int(0.9 * total) - sum(lengths), total - int(0.9 * total)]
+    most = 2000 + 10 * min(n, _FULL_COVARIANCE_UP_TO)
+    windows = [(count // (thin := -(-count // most) or 1), thin) for count in lengths]
+    theta, scale = theta.copy(), np.array([step_size or 0.1, is_adapted], np.float64)
+    factor = np.eye(n) if is_adapted and n <= _FULL_COVARIANCE_UP_TO else np.ones((1, n))
+    size = (
+        walk.heap_size(factor) + matrix_size(len(factor) + 4, _BLOCK) + matrix_size(8, 2 * most + n)
+    )
+    _warm_up(
+        chain.machine.handle, Settings(*chain.key, chain.index, 1, chain.monitor), theta, factor,
+        scale, _SCOUTS * (is_adapted and length is None and n <= _SCOUTED_UP_TO),
+        np.array(windows), chain.room(most * n).reshape(most, n), np.empty(size),
+    )  # fmt: skip
+    chain.machine.raise_failure()
+    return {"theta": theta, "iteration": np.array(0), "factor": factor, "scale": scale}
