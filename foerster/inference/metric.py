@@ -20,6 +20,7 @@ from foerster.engine.vectors import add, dot, fill, scaled
 from foerster.inference.trajectory import Preconditioner
 
 _BLOCK = 16
+_MIXING = 20.0  # nanoseconds that a step loses to any correction at all
 _X, _G, _BOTH, _SUMS = range(4)  # rows of sums of squares, of which the third is that of x + g
 
 
@@ -200,7 +201,8 @@ def _worth_keeping(stretch: np.ndarray, k: int, n: int, cost: float, blur: float
     """
     widest, stiffness, least, best = blur, 1 + n * blur, math.inf, k
     for rank in range(k, -1, -1):
-        time = widest * math.sqrt(math.sqrt(stiffness)) * (cost + min(2 * rank, n) * (0.15 * n + 3))
+        mixing = _MIXING * (rank > 0) + min(2 * rank, n) * (0.15 * n + 3)
+        time = widest * math.sqrt(math.sqrt(stiffness)) * (cost + mixing)
         if time <= least:
             least, best = time, rank
         left = stretch[max(rank - 1, 0)]

@@ -20,7 +20,7 @@ from foerster.inference.trajectory import (
     Stats,
 )
 
-_LP, _ERROR, _STEPS = map(Stats._fields.index, ("lp", "max_energy_error", "n_steps"))
+_LP, _STEPS = map(Stats._fields.index, ("lp", "n_steps"))
 _NO_ROWS = np.empty((0, 0))
 _WIDEST_WINDOW = 240  # two of these, with their gradients, fit where 1,000 draws will go
 _LONGEST = 2000
@@ -42,34 +42,23 @@ class Walker:
         self.preconditioner = Preconditioner(*(state[name] for name in Preconditioner._fields))
 
     def run(
-        self,
-        thetas: np.ndarray,
-        stats: np.ndarray,
-        gradients: np.ndarray = _NO_ROWS,
-        depth: int = DEEPEST,
-        tunes: bool = False,
-    ) -> int:
+        self, thetas: np.ndarray, stats: np.ndarray, gradients: np.ndarray = _NO_ROWS,
+        depth: int = DEEPEST, tunes: bool = False, wild: float = math.inf,
+    ) -> int:  # fmt: skip
         chain, state, depth = self.chain, self.state, min(depth, self.max_depth)
         first = int(state["iteration"])
         settings = Settings(*chain.key, chain.index, first, depth, int(tunes), chain.monitor)
         done = trajectory.sample(
             chain.machine.handle, self.preconditioner, settings, state["tuning"], state["theta"],
-            thetas, gradients, stats, trajectory.memory_for(self.preconditioner, depth),
+            thetas, gradients, stats, wild, trajectory.memory_for(self.preconditioner, depth),
         )  # fmt: skip
         chain.finish_slice(state, done)
         return done
 
-    def explore(
-        self,
-        count: int,
-        thetas: np.ndarray = _NO_ROWS,
-        gradients: np.ndarray = _NO_ROWS,
-        depth: int = DEEPEST,
-    ) -> np.ndarray:
-        """Transitions that tune the step size as they go, and their statistics."""
-        stats = np.zeros((count, len(Stats._fields)))
-        self.run(thetas, stats, gradients, depth, tunes=True)
-        return stats
+    def tune(self, count: int, wild: float = math.inf) -> np.ndarray:
+        """The statistics of transitions that tune the step size, up to any that is `wild`."""
+        stats = np.empty((count, len(Stats._fields)))
+        return stats[: self.run(_NO_ROWS, stats, tunes=True, wild=wild)]
 
     def climbed(self, stats: np.ndarray) -> bool:
         """Whether the log density rose by more than it wanders in equilibrium, about √(n/2)."""
@@ -95,7 +84,8 @@ def warm_up(
         _settle_step(walker, misfit, length - int(state["iteration"]), target)
     while length is None and int(state["iteration"]) < _LONGEST and not chain.signals[STOP]:
         tuning[TARGET] = 0.8
-        if not walker.climbed(_settle_step(walker, _learn_metric(walker, None), None, target)):
+        stats = _settle_step(walker, _learn_metric(walker, None), None, target)
+        if not (len(stats) and walker.climbed(stats)):
             break
     return state | walker.preconditioner._asdict()
 
@@ -115,7 +105,8 @@ def _learn_metric(walker: Walker, length: int | None) -> float:
         end = earlier + count
         # A poor metric makes long trajectories, and short ones tell enough to improve it.
         depth = 5 + count // 15 + done // 100
-        stats = walker.explore(count, thetas[earlier:end], gradients[earlier:end], depth)
+        stats = np.empty((count, len(Stats._fields)))
+        walker.run(thetas[earlier:end], stats, gradients[earlier:end], depth, tunes=True)
         if chain.signals[STOP]:
             break
         arriving = walker.climbed(stats)
@@ -173,19 +164,16 @@ def _settle_step(
     """Tune the step size. Without a `target`, shorten it while trajectories come near diverging."""
     tuning = walker.state["tuning"]
     tuning[TARGET] = target or (0.9 if misfit > _FAR_FROM_GAUSSIAN else 0.8)
-    count = 55 + int(min(700 * misfit, 210)) if length is None else length // 2
-    first = walker.explore(count)
-    errors = first[15:, _ERROR]  # the first steps are still finding the size
     stages = [stage for stage in _CAUTION if stage[1] > tuning[TARGET] and target is None]
-    rest = 0 if length is None else length - count
-    count = max(count * 2 // 3, 80) if length is None else rest // len(_CAUTION)
-    for wild, higher in stages:
-        if errors.max(initial=0) > wild:
-            tuning[LOG_STEP] = tuning[MEAN_LOG_STEP] - 0.25
-            tuning[TARGET], tuning[TUNED] = higher, 20
-        elif length is None:
+    count = 55 + int(min(700 * misfit, 210)) if length is None else length // 2
+    later = max(count * 2 // 3, 80) if length is None else length // 2 // len(_CAUTION)
+    windows = []
+    for wild, higher in [*stages, (math.inf, 1.0)]:
+        windows.append(walker.tune(count, wild))
+        if len(windows[-1]) == count:
             break
-        errors = walker.explore(count)[:, _ERROR]
+        tuning[LOG_STEP] = tuning[MEAN_LOG_STEP] - 0.25
+        tuning[TARGET], tuning[TUNED], count = higher, 20, later
     if length is not None:
-        walker.explore(rest - count * len(stages))
-    return first
+        walker.tune(length - sum(map(len, windows)))
+    return np.concatenate(windows)
