@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -175,7 +176,9 @@ class Results:
         require_memory(
             shape[0] * shape[1] * (width + stat_count), f"{shape[0]} chains of {shape[1]:,} draws"
         )
-        self.rows, self.stats = np.empty((*shape, width)), np.empty((*shape, stat_count))
+        # The allocator keeps one block for the next fit, where it would give two back.
+        memory, split = np.empty(math.prod(shape) * (width + stat_count)), math.prod(shape) * width
+        self.rows, self.stats = memory[:split].reshape(*shape, -1), memory[split:].reshape(*shape, -1)
         self.done = [0] * len(states)
         self._assembly: Future[Posterior | None] | None = None
 

@@ -45,9 +45,9 @@ class Metropolis(ChainMethod):
         theta, factor, first = state["theta"], state["factor"], int(state["iteration"])
         settings = walk.Settings(*chain.key, chain.index, 0, chain.monitor)
         done = walk.sample(
-            chain.machine.handle, settings, theta, factor, state["scale"], first,
-            int(self.thin or max(1, len(theta) // 2)), thetas, stats,
-            np.empty(walk.heap_size(factor)),
+            chain.machine.handle, settings, theta, factor, state["scale"],
+            state.get("centre", np.empty(0)), first, int(self.thin or max(1, len(theta) // 2)),
+            thetas, stats, np.empty(walk.heap_size(factor)),
         )  # fmt: skip
         if done:
             theta[:] = thetas[done - 1, : len(theta)]

@@ -1,4 +1,9 @@
-"""Random-walk Metropolis's kernel."""
+"""Random-walk Metropolis's kernel.
+
+Most proposals fail, and where the posterior is nearly Gaussian it is plain beforehand which will.
+So a proposal may first have to pass a Metropolis test under a Gaussian. Only then is the model run,
+for a second test that divides the first out, which keeps the chain exact (Christen and Fox 2005).
+"""
 
 import math
 from typing import NamedTuple
@@ -8,6 +13,7 @@ import numpy as np
 from foerster.engine.heap import Matrix, lay_out, matrix_size, open_heap, row, zeros
 from foerster.engine.interpreter import Handle, run
 from foerster.engine.jit import inner, kernel
+from foerster.engine.lanes import Cursor, Lanes, fma, sweep
 from foerster.engine.matrices import add_rows
 from foerster.engine.memory import Pointer, at, doubles, integers, pointer
 from foerster.engine.portable import take_logs
@@ -16,6 +22,7 @@ from foerster.engine.vectors import add_scaled, copy, fill, multiply
 from foerster.inference.monitor import DONE, STOP, WARMED
 
 _BATCH = 64  # steps whose random numbers are made together
+_TRUST = 0.8  # the power of the screening Gaussian, which errs towards letting proposals pass
 SIZE, READINESS = range(2)  # the step's size, and how readily warm-up may change it
 
 
@@ -38,10 +45,12 @@ class Walk(NamedTuple):
     steps: Matrix
     thresholds: Pointer
     normals: Pointer
+    centre: Pointer  # of the Gaussian, whose covariance is factorᵀ factor
+    whitened: Pointer  # the position, in that Gaussian's standard coordinates
 
 
 def heap_size(factor: np.ndarray) -> int:
-    return matrix_size(len(factor) + 5 * _BATCH + 16, factor.shape[1] + 8)
+    return matrix_size(len(factor) + 5 * _BATCH + 24, factor.shape[1] + 8)
 
 
 @inner
@@ -53,6 +62,7 @@ def begin(
         tape, s, lay_out(heap, pointer(theta), 1, n).start,
         lay_out(heap, pointer(factor), len(factor), n), scale, zeros(heap, _BATCH, n),
         zeros(heap, 1, _BATCH).start, zeros(heap, 1, _BATCH * n).start,
+        zeros(heap, 1, n).start, zeros(heap, 1, n).start,
     )  # fmt: skip
 
 
@@ -84,29 +94,66 @@ def _prepare(w: Walk, batch: int) -> None:
             add_rows(out, z, factor.start, n, n, factor.stride)
 
 
+@sweep
+def _squared_radius(start: Cursor, size: Lanes, z: Cursor) -> Lanes:
+    end = fma(size, z.get(), start.get())
+    return end * end
+
+
 @inner
-def walk(w: Walk, first: int, thin: int, thetas: Matrix, stats: Pointer) -> int:
-    """Fill the rows of `thetas` and `stats`, and return how many were done before any stop."""
+def _screen(w: Walk, size: float, z: Pointer) -> float:
+    """The Gaussian's log density a step away. It is flat far out, so heavy tails are left alone."""
+    n = w.factor.columns
+    return -0.5 * _TRUST * min(_squared_radius(n, w.whitened, size, z), 2.0 * n + 5)
+
+
+@inner
+def _whiten(w: Walk) -> float:
+    """Solve whitened @ factor = position - centre, and return the Gaussian's log density there."""
+    for j in range(w.factor.columns):
+        rest = w.position[j] - w.centre[j]
+        for i in range(j):
+            rest -= w.whitened[i] * row(w.factor, i)[j]
+        w.whitened[j] = rest / row(w.factor, j)[j]
+    return _screen(w, 0.0, w.whitened)
+
+
+@inner
+def walk(
+    w: Walk, first: int, thin: int, screens: bool, thetas: Matrix, stats: Pointer
+) -> tuple[int, int]:
+    """Fill the rows of `thetas` and `stats`, and return how many were done before any stop.
+
+    Warm-up only tries the screen out. The second result counts the moves that it would have cost.
+    """
     tape, warming, monitor = w.tape, w.settings.warming, integers(w.settings.monitor)
     n, proposal, result = tape.input_size, doubles(tape.input), doubles(tape.output)
     target = 0.234 + 0.07 / n  # near the best rate for a Gaussian
     copy(n, proposal, w.position)
     run(tape)
-    lp, size, step = result[0], w.scale[SIZE], first * thin
+    lp, size, step, lost = result[0], w.scale[SIZE], first * thin, 0
+    level = _whiten(w) if screens else 0.0
     for i in range(thetas.rows):
         accepted = 0
         for _ in range(thin):
-            if step % _BATCH == 0 or step == first * thin:
+            place = step % _BATCH
+            if place == 0 or step == first * thin:
                 _prepare(w, step // _BATCH)
-            add_scaled(n, proposal, w.position, size, row(w.steps, step % _BATCH))
+            step, threshold = step + 1, w.thresholds[place]
+            guess = _screen(w, size, at(w.normals, place * n)) - level if screens else 0.0
+            if guess <= threshold and not warming:
+                continue
+            add_scaled(n, proposal, w.position, size, row(w.steps, place))
             run(tape)
             if monitor[STOP]:
-                return i
-            moves = w.thresholds[step % _BATCH] < result[0] - lp < math.inf
-            if moves:
+                return i, lost
+            rise = result[0] - lp
+            moves = threshold < rise < math.inf
+            passes = threshold < guess and threshold < rise - guess
+            if moves and (passes or warming):
                 copy(n, w.position, proposal)
-                lp, accepted = result[0], accepted + 1
-            step += 1
+                lp, accepted, lost = result[0], accepted + 1, lost + (not passes)
+                level = _whiten(w) if screens else 0.0
             if warming:
                 gain = w.scale[READINESS] / math.sqrt(step - first * thin + 1)
                 size *= 1 + gain * (1 - target) if moves else 1 / (1 + gain * target)
@@ -115,14 +162,18 @@ def walk(w: Walk, first: int, thin: int, thetas: Matrix, stats: Pointer) -> int:
         stats[2 * i], stats[2 * i + 1] = lp, accepted / thin
         monitor[WARMED if warming else DONE] += 1
     w.scale[SIZE] = size
-    return thetas.rows
+    return thetas.rows, lost
 
 
 @kernel
 def sample(
     tape: Handle, s: Settings, theta: np.ndarray, factor: np.ndarray, scale: np.ndarray,
-    first: int, thin: int, thetas: np.ndarray, stats: np.ndarray, memory: np.ndarray,
+    centre: np.ndarray, first: int, thin: int, thetas: np.ndarray, stats: np.ndarray,
+    memory: np.ndarray,
 ) -> int:  # fmt: skip
+    """An empty `centre` means that no proposal is screened."""
     w = begin(open_heap(memory), tape, s, theta, factor, pointer(scale))
+    for j in range(len(centre)):
+        w.centre[j] = centre[j]
     rows = Matrix(pointer(thetas), len(thetas), len(theta), thetas.shape[1])
-    return walk(w, first, thin, rows, pointer(stats))
+    return walk(w, first, thin, len(centre) > 0, rows, pointer(stats))[0]

@@ -18,6 +18,7 @@ from foerster.inference.walk import READINESS, SIZE, Settings, Walk
 _FULL_COVARIANCE_UP_TO = 150
 _SCOUTS, _SCOUTED_UP_TO = 8, 20
 _BLOCK = 128
+_MOST_LOST = 0.1  # the share of moves that screening may cost
 
 
 @inner
@@ -42,7 +43,8 @@ def _scout(heap: Pointer, w: Walk, scouts: int, thetas: Matrix, stats: Pointer) 
         if not abs(doubles(w.tape.output)[0]) < math.inf:
             continue
         w.scale[SIZE], reached = first_size, -math.inf
-        for i in range(5, walk.walk(w, (1000 + scout) << 32, 20 * n, top(thetas, 10), stats)):
+        done, _ = walk.walk(w, (1000 + scout) << 32, 20 * n, False, top(thetas, 10), stats)
+        for i in range(5, done):
             reached = max(reached, stats[2 * i])
         if reached > height:
             copy(n, best, w.position)
@@ -52,7 +54,7 @@ def _scout(heap: Pointer, w: Walk, scouts: int, thetas: Matrix, stats: Pointer) 
 
 
 @inner
-def _refit(w: Walk, thetas: Matrix, moves: float, mean: Pointer, block: Matrix) -> None:
+def _refit(w: Walk, thetas: Matrix, moves: float, block: Matrix) -> None:
     """Make FᵀF the covariance of the draws, for the factor F. A single row becomes their sds.
 
     The covariance that the last step implied counts as a few draws, so no direction can collapse.
@@ -61,13 +63,14 @@ def _refit(w: Walk, thetas: Matrix, moves: float, mean: Pointer, block: Matrix) 
     trust = moves / (moves + 2 * n * min(n, 20))
     implied, weight = w.scale[SIZE] * math.sqrt((1 - trust) * n) / 2.38, math.sqrt(trust / count)
     scaled(factor.rows * factor.stride, factor.start, implied, factor.start)
-    fill(n, mean, 0.0)
+    fill(n, w.centre, 0.0)
     for i in range(count):
-        add(n, mean, mean, row(thetas, i))
+        add(n, w.centre, w.centre, row(thetas, i))
+    scaled(n, w.centre, 1 / count, w.centre)
     for first in range(0, count, _BLOCK):
         size = min(_BLOCK, count - first)
         for j in range(n):
-            column, centre, squares = row(block, j % factor.rows), mean[j] / count, 0.0
+            column, centre, squares = row(block, j % factor.rows), w.centre[j], 0.0
             for i in range(size):
                 column[i] = (row(thetas, first + i)[j] - centre) * weight
                 squares += column[i] * column[i]
@@ -81,26 +84,29 @@ def _refit(w: Walk, thetas: Matrix, moves: float, mean: Pointer, block: Matrix) 
 @kernel
 def _warm_up(
     tape: Handle, s: Settings, theta: np.ndarray, factor: np.ndarray, scale: np.ndarray,
-    scouts: int, windows: np.ndarray, kept: np.ndarray, memory: np.ndarray,
-) -> None:  # fmt: skip
-    """Each window is a number of states to keep, and of steps between them."""
-    n, heap = len(theta), open_heap(memory)
+    centre: np.ndarray, scouts: int, windows: np.ndarray, kept: np.ndarray, memory: np.ndarray,
+) -> bool:  # fmt: skip
+    """Whether proposals should be screened. Each window is a number of states, and of steps apart."""
+    n, heap, screens, moves, lost = len(theta), open_heap(memory), False, 0.0, 0
     w = walk.begin(heap, tape, s, theta, factor, pointer(scale))
     thetas, stats = Matrix(pointer(kept), len(kept), n, n), zeros(heap, 1, 2 * len(kept)).start
-    mean, block = zeros(heap, 1, n).start, zeros(heap, len(factor), _BLOCK)
+    block = zeros(heap, len(factor), _BLOCK)
     _scout(heap, w, scouts, thetas, stats)
     for window in range(len(windows)):
         count, thin, moves = windows[window, 0], windows[window, 1], 0.0
-        if walk.walk(w, window << 32, thin, top(thetas, count), stats) < count:
-            return
+        done, lost = walk.walk(w, window << 32, thin, screens, top(thetas, count), stats)
+        if done < count:
+            return False
         for i in range(count):
             moves += stats[2 * i + 1] * thin
         if scale[READINESS] > 0 and window < len(windows) - 1 and count > 1:
-            _refit(w, top(thetas, count), moves, mean, block)
+            _refit(w, top(thetas, count), moves, block)
+            screens = window == len(windows) - 2 and len(factor) == n
     for j in range(n):
-        theta[j] = w.position[j]
+        theta[j], centre[j] = w.position[j], w.centre[j]
         for i in range(len(factor)):
             factor[i, j] = row(w.factor, i)[j]
+    return screens and lost + 2 < _MOST_LOST * moves
 
 
 def warm_up(chain: Chain, theta: np.ndarray, length: int | None, step_size: float | None) -> State:
@@ -121,10 +127,12 @@ def warm_up(chain: Chain, theta: np.ndarray, length: int | None, step_size: floa
     size = (
         walk.heap_size(factor) + matrix_size(len(factor) + 4, _BLOCK) + matrix_size(8, 2 * most + n)
     )
-    _warm_up(
+    centre, scouts = np.empty(n), _SCOUTS * (is_adapted and length is None and n <= _SCOUTED_UP_TO)
+    screens = _warm_up(
         chain.machine.handle, Settings(*chain.key, chain.index, 1, chain.monitor), theta, factor,
-        scale, _SCOUTS * (is_adapted and length is None and n <= _SCOUTED_UP_TO),
-        np.array(windows), chain.room(most * n).reshape(most, n), np.empty(size),
+        scale, centre, scouts, np.array(windows), chain.room(most * n).reshape(most, n),
+        np.empty(size),
     )  # fmt: skip
     chain.machine.raise_failure()
-    return {"theta": theta, "iteration": np.array(0), "factor": factor, "scale": scale}
+    state = {"theta": theta, "iteration": np.array(0), "factor": factor, "scale": scale}
+    return state | {"centre": centre} if screens else state
