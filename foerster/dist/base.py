@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -229,8 +230,12 @@ class Distribution:
 
     def components(self) -> list[Distribution]:
         """The distributions that this one is built from."""
-        held = (x for item in vars(self).values() for x in (item if type(item) is list else [item]))
-        return [item for item in held if isinstance(item, Distribution)]
+        return [
+            x
+            for item in vars(self).values()
+            for x in (item if type(item) is list else (item,))
+            if isinstance(x, Distribution)
+        ]
 
     def requirements(self) -> Iterator[Requirement]:
         """What the parameters must satisfy."""
@@ -363,7 +368,7 @@ def _map(item: Any, how: Callable[[Array], Array]) -> Any:
         return type(item)(_map(part, how) for part in item)
     if isinstance(item, (Distribution, Support)):
         fields = {name: _map(part, how) for name, part in vars(item).items()}
-        if any(fields[name] is not part for name, part in vars(item).items()):
-            item = copy.copy(item)
+        if any(map(operator.is_not, fields.values(), vars(item).values())):
+            item = object.__new__(type(item))
             vars(item).update(fields)
     return item

@@ -53,6 +53,8 @@ class Support:
 
 def is_always(limit: Any, number: float) -> bool:
     """Whether every element of a limit is known to be this number."""
+    if type(limit) in (int, float):
+        return limit == number
     node = as_array(limit).node
     if node.op == "literal":
         return node.attr == number
@@ -60,6 +62,8 @@ def is_always(limit: Any, number: float) -> bool:
 
 
 def _may_be_infinite(limit: Any) -> bool:
+    if type(limit) in (int, float):
+        return math.isinf(limit)
     nodes = graph.order([as_array(limit).node], graph.is_known)
     return any(node.known and np.isinf(value_of(node)).any() for node in nodes)
 
@@ -157,8 +161,8 @@ class Interval(Support):
         low = bounds(self.low.node, ranges)[1] if isinstance(self.low, Array) else self.low
         high = bounds(self.high.node, ranges)[0] if isinstance(self.high, Array) else self.high
         if self.closed or not value.node.known:  # a latent meets an open end only by underflow
-            return bool(np.all(low <= smallest) and np.all(largest <= high))
-        return bool(np.all(low < smallest) and np.all(largest < high))
+            return low <= smallest and largest <= high
+        return low < smallest and largest < high
 
     def limits(self) -> tuple[Any, ...]:
         return self.low, self.high

@@ -156,6 +156,8 @@ def transpose(a: Array, axes: Any = None) -> Array:
 @implements("broadcast_to")
 def broadcast_to(array: Any, shape: Any) -> Array:
     array, shape = as_array(array), as_shape(shape)
+    if array.shape == shape:
+        return array.copy()
     labels = (None,) * (len(shape) - array.ndim) + _labels(array)
     return array.like(graph.broadcast_to(array.node, shape), labels)
 

@@ -7,7 +7,8 @@ shape (outer, n, inner), so that a trailing batch axis only makes `inner` larger
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -91,19 +92,23 @@ def noise(kind: str, shape: Shape) -> Node:
 
 def order(outputs: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None) -> list[Node]:
     """Each node that the outputs need, after its arguments. It does not look behind a leaf."""
-    finished: dict[Node, bool] = {}
+    seen: set[Node] = set()
     nodes: list[Node] = []
-    stack = list(outputs)[::-1]
-    while stack:
-        node = stack[-1]
-        state = finished.get(node)
-        if state is None and node.args and not (is_leaf and is_leaf(node)):
-            finished[node] = False
-            stack.extend(node.args[::-1])
-            continue
-        stack.pop()
-        if not state:
-            finished[node] = True
+    parents: list[tuple[Node, Iterator[Node]]] = []
+    waiting = iter(outputs)
+    while True:
+        for node in waiting:
+            if node not in seen:
+                seen.add(node)
+                if node.args and not (is_leaf and is_leaf(node)):
+                    parents.append((node, waiting))
+                    waiting = iter(node.args)
+                    break
+                nodes.append(node)
+        else:
+            if not parents:
+                break
+            node, waiting = parents.pop()
             nodes.append(node)
     if len(nodes) > MAX_NODES:
         raise ValueError(
@@ -113,8 +118,7 @@ def order(outputs: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None
     return nodes
 
 
-def is_known(node: Node) -> bool:
-    return node.known
+is_known: Callable[[Node], bool] = operator.attrgetter("known")
 
 
 # Elementwise operations
@@ -127,6 +131,7 @@ _ON_LITERALS: dict[str, Callable[..., float]] = {
     "square": lambda a: a * a,
     "reciprocal": lambda a: 1.0 / a if a else math.inf,
 }
+_common_shape = lru_cache(maxsize=256)(np.broadcast_shapes)
 _POWERS = {2.0: "square", 0.5: "sqrt", -1.0: "reciprocal"}
 
 
@@ -182,7 +187,7 @@ def apply(op: str, *operands: Node | float) -> Node:
         if not shape:
             shape = arg.shape
         elif arg.shape and arg.shape != shape:
-            shape = np.broadcast_shapes(*(x.shape for x in args))
+            shape = _common_shape(*[x.shape for x in args])
             args = tuple(reshape(x, ()) if x.size == 1 else broadcast_to(x, shape) for x in args)
             break
     return Node(op, args, shape)
@@ -228,7 +233,7 @@ def _around(shape: Shape, axis: int) -> tuple[int, int, int]:
 def broadcast_to(x: Node, shape: Shape) -> Node:
     if x.shape == shape:
         return x
-    if np.broadcast_shapes(x.shape, shape) != shape:
+    if len(x.shape) > len(shape) or (x.size != 1 and _common_shape(x.shape, shape) != shape):
         raise ValueError(f"Cannot broadcast an array of shape {x.shape} to {shape}.")
     if x.size == 1 and math.prod(shape) != 1:
         return Node("broadcast", (x,), shape, (1, math.prod(shape), 1))
@@ -307,7 +312,7 @@ def rearrange(x: Node, how: Callable[[np.ndarray], np.ndarray]) -> Node:
     """Any NumPy function that only moves elements, learnt by applying it to their positions."""
     positions = np.asarray(how(np.arange(x.size).reshape(x.shape)))
     flat = positions.ravel()
-    if not flat.size or (flat[1:] - flat[:-1] == 1).all():
+    if flat.size < 2 or (flat[1:] - flat[:-1] == 1).all():
         return segment(x, int(flat[0]) if flat.size else 0, positions.shape)
     inner = positions.shape[-1]
     rows = flat.reshape(-1, inner)

@@ -80,3 +80,13 @@ def at(context: Any, base: Any, offset: Any) -> Any:
         return builder.gep(values[0], [values[1]])
 
     return base(base, types.int64), emit
+
+
+@intrinsic
+def bits_of(context: Any, base: Any) -> Any:
+    """The same memory as integers, which are quicker to compare."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.int64)(base), emit

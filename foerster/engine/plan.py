@@ -75,6 +75,13 @@ def _fuse(step: Step) -> None:
         elif factors := _factors(left, step.node.size):
             step.op = "multiply_add" if step.op == "add" else "multiply_subtract"
             step.args = (*factors, right)
+    elif step.op == "multiply":
+        for first, last in (step.args, step.args[::-1]):
+            if factors := _factors(first, step.node.size):
+                step.op, step.args = "multiply_three", (*factors, last)
+                break
+    elif step.op == "exp" and (factors := _factors(step.args[0], step.node.size)):
+        step.op, step.args = "exp_product", factors
     elif step.op == "segment" and step.node.attr == 0 and step.args[0].op == "call":
         call = step.args[0]  # if nothing reads its gradient, a cheaper function may do
         if call.readers == 1 and call.node.attr.value_only is not None:

@@ -121,13 +121,16 @@ def fill_uniform(out: Pointer, n: int, key0: int, key1: int, a: int, b: int, sta
 @inner
 def fill_normal(out: Pointer, n: int, key0: int, key1: int, a: int, b: int, start: int) -> None:
     """n normals from position `start`, a multiple of 16. It may write 15 elements past n."""
-    # Two short loops let the CPU overlap more iterations than one long loop would.
-    for block in range((n + 7) >> 3):
-        i = 16 * (block >> 1) + 4 * (block & 1)
-        words = _philox(key0, key1, (start >> 3) + block, _NORMAL, a, b)
-        out[i], out[i + 1], out[i + 2], out[i + 3] = words
-    for group in range((n + 15) >> 4):
-        _box_muller(at(out, 16 * group))
+    # The words are made well ahead of their use, so the integer and vector units work together.
+    groups = (n + 15) >> 4
+    lead = min(groups, 4)
+    for group in range(groups + lead):
+        for block in range(2 * group, min(2 * group + 2, (n + 7) >> 3)):
+            i = 16 * group + 4 * (block & 1)
+            words = _philox(key0, key1, (start >> 3) + block, _NORMAL, a, b)
+            out[i], out[i + 1], out[i + 2], out[i + 3] = words
+        if group >= lead:
+            _box_muller(at(out, 16 * (group - lead)))
 
 
 @inner

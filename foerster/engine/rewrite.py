@@ -6,6 +6,7 @@ A batch axis always comes last, which keeps every inner loop long and contiguous
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,12 +54,16 @@ def repeat(x: Node, length: int) -> Node:
 
 def batch_first(x: Node) -> Node:
     *shape, length = x.shape
-    return reshape(graph.transpose(reshape(x, (int(np.prod(shape)), length))), (length, *shape))
+    if not shape:
+        return x
+    return reshape(graph.transpose(reshape(x, (math.prod(shape), length))), (length, *shape))
 
 
 def batch_last(x: Node) -> Node:
     length, *shape = x.shape
-    return reshape(graph.transpose(reshape(x, (length, int(np.prod(shape))))), (*shape, length))
+    if not shape:
+        return x
+    return reshape(graph.transpose(reshape(x, (length, math.prod(shape)))), (*shape, length))
 
 
 class Batch:
@@ -70,11 +75,13 @@ class Batch:
 
     def varying(self, output: Node) -> Node | None:
         """The stacked values of `output`, or None if they are all the same."""
-        for node in graph.order([output], lambda node: node.known or node in self.stacked):
-            if node not in self.stacked:
-                varies = any(self.stacked.get(arg) is not None for arg in node.args)
-                self.stacked[node] = self._lift(node) if varies else None
-        return self.stacked[output]
+        stacked = self.stacked
+        if output.known and output not in stacked:
+            return None
+        for node in graph.order([output], lambda node: node.known or node in stacked):
+            if node not in stacked:
+                stacked[node] = self._lift(node) if any(map(stacked.get, node.args)) else None
+        return stacked[output]
 
     def __call__(self, node: Node) -> Node:
         return self.varying(node) or repeat(node, self.length)
@@ -83,9 +90,10 @@ class Batch:
         op, length, shape = node.op, self.length, (*node.shape, self.length)
         varies = [self.stacked.get(arg) for arg in node.args]
         if op in ELEMENTWISE:
-            args = (
-                v or reshape(x, (*x.shape, 1) if x.shape else ()) for v, x in zip(varies, node.args)
-            )
+            args = [
+                v or (reshape(x, (*x.shape, 1)) if x.shape else x)
+                for v, x in zip(varies, node.args)
+            ]
             return graph.broadcast_to(apply(op, *args), shape)
         if op in ("take", "scatter") and varies[1] is not None:
             return self._lift_index(node, varies[0], varies[1])

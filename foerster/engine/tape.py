@@ -6,12 +6,13 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
 
 from foerster.engine import graph
+from foerster.engine.formulas import FORMULAS
 from foerster.engine.graph import Node
 from foerster.engine.instructions import ADDRESSES, FIELDS, Instruction, Op
 from foerster.engine.interpreter import Clock, Handle, interpreter, map_rows
@@ -21,8 +22,9 @@ from foerster.engine.plan import ELEMENTWISE, Step, plan
 
 C_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _OPCODES = {op.name: int(op) for op in Op}
-_NANOSECONDS = np.full(len(Op) + 1, 0.1)  # for each element
-_NANOSECONDS[Op.exp : Op.stop] = _NANOSECONDS[Op.take : Op.matmul] = 0.7
+_NANOSECONDS = {  # for each element
+    int(op): 0.7 if Op.exp <= op < Op.stop or Op.take <= op < Op.matmul else 0.1 for op in Op
+}
 _POOL = 1 << 48  # places from here on are in the pool of constants, which threads share
 
 
@@ -47,21 +49,12 @@ class Tape:
     output_place: int
     output_size: int
     callouts: dict[int, Callout]
+    cost: float  # roughly the nanoseconds of a run: from sizes, not a clock, so it can steer draws
 
     @property
     def holds_gil(self) -> bool:
         """Whether it calls Python, which gains nothing from threads and may not expect them."""
         return any(callout.holds_gil for callout in self.callouts.values())
-
-    @cached_property
-    def cost(self) -> float:
-        """Roughly the nanoseconds of a run: from sizes, not a clock, so that it can steer draws."""
-        x: Any = Instruction(*self.code.T)
-        grid = np.maximum(x.i * x.j, 1)
-        costs = 2 + _NANOSECONDS[x.op] * x.n * np.where(x.op == Op.matmul, grid, 1)
-        for end in np.flatnonzero(x.op == Op.repeat_loop):
-            costs[end] = costs[end + 1 - x.i[end] : end].sum() * x.n[end]
-        return float(costs.sum()) + 5000 * len(self.callouts)
 
     def map(self, rows: np.ndarray, key: tuple[int, int] = (0, 0), first: int = 0) -> np.ndarray:
         """The output for each row of inputs. Row r reads step `first + r` of the stream `key`."""
@@ -125,21 +118,28 @@ class _Assembler:
     """Gives each step a place in the arena, and reuses a place once its value is dead."""
 
     def __init__(self) -> None:
-        self.code: list[tuple[int, ...]] = []
+        self.code: list[int] = []
         self.callouts: dict[int, Callout] = {}
         self.constants: list[tuple[int, np.ndarray]] = []
         self.pooled: dict[tuple[Node, bool], int] = {}
         self.free: dict[int, list[int]] = defaultdict(list)
         self.arena_size = self.pool_size = self.noises = 0
+        self.cost = 0.0
 
-    def emit(self, op: str, out: int = 0, a: int = 0, b: int = 0, c: int = 0, **sizes: int) -> None:
-        get = sizes.get
-        self.code.append(
-            (_OPCODES[op], out, a, b, c, get("n", 0), get("i", 0), get("j", 0), get("k", 0))
-        )
+    def emit(
+        self, op: str, out: int = 0, a: int = 0, b: int = 0, c: int = 0,
+        n: int = 0, i: int = 0, j: int = 0, k: int = 0,
+    ) -> None:  # fmt: skip
+        opcode = _OPCODES[op]
+        self.code += opcode, out, a, b, c, n, i, j, k
+        self.cost += 2 + _NANOSECONDS[opcode] * n * (i * j if op == "matmul" else 1)
+
+    @property
+    def line(self) -> int:
+        return len(self.code) // FIELDS
 
     def copy(self, out: int, source: int, size: int) -> None:
-        if size:
+        if size and out != source:
             self.emit("copy", out, source, n=size, i=-1)
 
     def allocate(self, size: int) -> int:
@@ -160,6 +160,7 @@ class _Assembler:
     def assemble(self, outputs: Sequence[Node], inputs: dict[Node, int]) -> list[int]:
         """Emit the code for `outputs`, and return their places."""
         steps, results = plan(outputs, inputs)
+        reserved = self.reserve(results[0])
         for step in steps:
             if step.op == "known":
                 continue
@@ -168,12 +169,25 @@ class _Assembler:
             elif step.op == "view":
                 step.place = self.place(step.args[0]) + step.node.attr
             else:
-                step.place = self.allocate(step.node.size)
+                step.place = step.place or self.allocate(step.node.size)
                 if step.node.size:
                     self.lower(step)
                 for dead in step.last_reader_of:
-                    self.free[room_for(dead.node.size)].append(dead.place)
+                    if dead not in reserved:
+                        self.free[room_for(dead.node.size)].append(dead.place)
         return [self.place(step) for step in results]
+
+    def reserve(self, result: Step) -> set[Step]:
+        """Pieces that are whole vectors overrun nothing, so they can be made in their pack."""
+        reserved = set()
+        if result.op == "pack" and not any(arg.node.size % WIDTH for arg in result.args):
+            result.place = place = self.allocate(result.node.size)
+            for arg in result.args:
+                if arg.op in FORMULAS and arg.node.size and arg not in reserved:
+                    arg.place = place
+                    reserved.add(arg)
+                place += arg.node.size
+        return reserved
 
     def place(self, step: Step) -> int:
         return self.pool(step.node) if step.op == "known" else step.place
@@ -186,7 +200,7 @@ class _Assembler:
             places, masks = [0, 0, 0], [0, 0, 0]
             for slot, arg in enumerate(step.args):
                 places[slot], masks[slot] = self.place(arg), -(arg.node.size != 1)
-            self.code.append((_OPCODES[op], out, *places, node.size, *masks))
+            self.emit(op, out, *places, node.size, *masks)
         else:
             self.lower_structure(step, [self.place(arg) for arg in step.args])
         if node.size == 1 and op not in _FILLS_A_VECTOR:
@@ -220,7 +234,8 @@ class _Assembler:
             self.emit(op, out, n=node.size, i=self.noises)
             self.noises += 1
         elif op == "call":
-            self.callouts[len(self.code)] = node.attr
+            self.callouts[self.line] = node.attr
+            self.cost += 5000
             self.emit(op, out, places[0])
         else:
             self.lower_loop(node, out, places)
@@ -243,13 +258,14 @@ class _Assembler:
         for state, history, start in zip(body.states, histories, starts):
             self.copy(history, start, state.size)
         self.emit("enter_loop", counter)
-        top, inputs = len(self.code), dict(zip(body.closures, closures))
+        top, before, inputs = self.line, self.cost, dict(zip(body.closures, closures))
         for row, source in zip((*body.states, *body.rows), (*histories, *rows)):
             inputs[row] = self.allocate(row.size)
             self.emit("read_row", inputs[row], source, counter, n=row.size)
         for state, history, result in zip(body.states, histories, self.assemble(body.next, inputs)):
             self.emit("write_row", history + state.size, result, counter, n=state.size)
-        self.emit("repeat_loop", counter, n=body.length, i=len(self.code) + 1 - top)
+        self.emit("repeat_loop", counter, n=body.length, i=self.line + 1 - top)
+        self.cost += (self.cost - before) * body.length
 
 
 _FILLS_A_VECTOR = {"dot", "total", "segment"} | {
@@ -272,13 +288,12 @@ def lower(source: Node, output: Node) -> Tape:
     constants = aligned_zeros(assembler.pool_size + WIDTH)
     for start, array in assembler.constants:
         if array.size == 1:
-            constants[start : start + WIDTH] = array.ravel()
+            constants[start : start + WIDTH] = array.item()
         else:
             constants[start : start + array.size].reshape(array.shape)[...] = array
     code = np.array(assembler.code, np.int64).reshape(-1, FIELDS)
-    return Tape(
-        code, constants, assembler.arena_size, source.size, place, output.size, assembler.callouts
-    )
+    sizes = assembler.arena_size, source.size, place, output.size
+    return Tape(code, constants, *sizes, assembler.callouts, assembler.cost)
 
 
 # Known nodes are evaluated on demand: by NumPy where it is exact, else by the tape's own kernels.
@@ -333,11 +348,10 @@ def _run_on_numbers(op: str, *numbers: float) -> np.ndarray:
 
 def _evaluate(node: Node, arrays: list[np.ndarray]) -> np.ndarray:
     if node.op in _EXACT_UFUNCS:
-        with np.errstate(all="ignore"):
-            return np.asarray(getattr(np, node.op)(*arrays), np.float64)
+        return np.asarray(getattr(np, node.op)(*arrays), np.float64)
     if node.op in ELEMENTWISE:
         if node.size == 1:
-            return _run_on_numbers(node.op, *(array.item() for array in arrays))
+            return _run_on_numbers(node.op, *[array.item() for array in arrays])
         return _run_elementwise(node.op, node.size, arrays)
     moved = _MOVES[node.op](node, *arrays) if node.op in _MOVES else None
     return _run_one(node, arrays) if moved is None else moved
@@ -347,7 +361,9 @@ def value(node: Node) -> np.ndarray:
     """The value of a known node."""
     if node.cached is None:
         assert node.known
-        for part in graph.order([node], lambda part: part.cached is not None):
-            if part.cached is None:
-                part.cached = _evaluate(part, [arg.cached for arg in part.args]).reshape(part.shape)
+        with np.errstate(all="ignore"):
+            for part in graph.order([node], lambda part: part.cached is not None):
+                if part.cached is None:
+                    found = _evaluate(part, [arg.cached for arg in part.args])
+                    part.cached = found if found.shape == part.shape else found.reshape(part.shape)
     return node.cached

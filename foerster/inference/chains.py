@@ -178,7 +178,10 @@ class Results:
         )
         # The allocator keeps one block for the next fit, where it would give two back.
         memory, split = np.empty(math.prod(shape) * (width + stat_count)), math.prod(shape) * width
-        self.rows, self.stats = memory[:split].reshape(*shape, -1), memory[split:].reshape(*shape, -1)
+        self.rows, self.stats = (
+            memory[:split].reshape(*shape, -1),
+            memory[split:].reshape(*shape, -1),
+        )
         self.done = [0] * len(states)
         self._assembly: Future[Posterior | None] | None = None
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foerster.engine import atomics
+from foerster.engine import atomics, vectors
+from foerster.engine.elementary import ROUNDER
 from foerster.engine.interpreter import Handle, run, set_clock
 from foerster.engine.jit import inner, kernel
 from foerster.engine.lanes import Cursor, Lanes, sweep, where
-from foerster.engine.memory import Pointer, at, doubles, pointer
+from foerster.engine.memory import Pointer, at, bits_of, doubles, pointer
 from foerster.engine.scalars import fma, log
 from foerster.engine.vectors import copy, fill
 from foerster.inference.resampling import choose_ancestors, exponentiate, largest
@@ -28,8 +29,11 @@ VARIANCE, BASE, FEWEST, LOWEST, TOTALS = range(6, 11)
 # A row of the history: ESS, evidence increment, resampled; then each value's mean, sd, quantiles.
 PER_STEP, PER_VALUE = 3, 5
 _LEVELS = (0.05, 0.5, 0.95)
-# What the threads tell each other, a cache line apart: counts of blocks, and when to stop.
-_OFFERED, _TAKEN, _MOVED, CLOSED, NOTICES = range(0, 40, 8)
+# What the threads tell each other, a cache line apart: the passes over the blocks that have begun,
+# the blocks finished, the present pass's job, when to stop, and the tickets taken of each thread's
+# share. A job is the number of a step, or that of copying the ancestors.
+_LINE, _INHERIT = 8, -1
+_BEGUN, _FINISHED, _JOB, CLOSED, _TAKEN = range(0, 5 * _LINE, _LINE)
 BINS = 64
 _REACH = 4.5  # by Cantelli's inequality, the 5% and 95% quantiles lie within 4.36 sd of the mean
 _ENOUGH = 2000  # effective particles for a histogram
@@ -42,6 +46,7 @@ class Swarm(NamedTuple):
     totals: np.ndarray
     sums: np.ndarray  # per block: Σw, Σw², and each watched value's mean and Σw(x - mean)²
     ancestors: np.ndarray
+    offspring: np.ndarray  # like the store, for the rows that resampling moves
     scratch: np.ndarray
     size: int
     lanes: int
@@ -79,53 +84,80 @@ def _second_moment(weights: Cursor, x: Cursor, mean: Lanes) -> Lanes:
     return where(weights.get() > 0.0, weights.get() * (gap * gap), 0.0)
 
 
+@sweep
+def _find_bins(bins: Cursor, x: Cursor, low: Lanes, scale: Lanes) -> None:
+    place = (x.get() - low) * scale - 0.5
+    place = where(place > 0.0, place, 0.0)
+    bins.set((where(place < BINS - 1.0, place, BINS - 1.0) + ROUNDER).reinterpret() & BINS - 1)
+
+
 @inner
 def _row(s: Swarm, row: int, start: int) -> Pointer:
     return at(pointer(s.store), row * s.store.shape[1] + start)
 
 
 @inner
-def _concentration(s: Swarm, total: float) -> tuple[float, float]:
-    """The sum of squared family weights, under the older and the newer labels. Kin are adjacent."""
-    weights, older, newer = _row(s, WEIGHT, 0), _row(s, OLDER, 0), _row(s, NEWER, 0)
-    old_run = new_run = weights[0]
-    old_sum = new_sum = old_run * old_run
-    for i in range(1, s.size):  # products, where choices would be branches that nobody can predict
-        old_kin, new_kin = 1.0 * (older[i] == older[i - 1]), 1.0 * (newer[i] == newer[i - 1])
-        old_sum += weights[i] * (2 * old_kin * old_run + weights[i])
-        new_sum += weights[i] * (2 * new_kin * new_run + weights[i])
-        old_run, new_run = fma(old_kin, old_run, weights[i]), fma(new_kin, new_run, weights[i])
-    return old_sum / (total * total), new_sum / (total * total)
+def _offspring(s: Swarm, row: int, start: int) -> Pointer:
+    return at(pointer(s.offspring), row * s.store.shape[1] + start)
 
 
 @inner
-def _resample(s: Swarm, wiring: Wiring) -> None:
-    """Resample, and add what the weighting since the last time did to the evidence's variance."""
-    totals, ancestors, scratch = s.totals, pointer(s.ancestors), pointer(s.scratch)
-    width = len(s.sums) * s.lanes
-    crowding = _concentration(s, totals[TOTAL])[0]
+def _concentration(n: int, labels: Pointer, weights: Pointer, total: float) -> float:
+    """The sum of the squared shares of weight that families hold. Kin are adjacent."""
+    run = weights[0]
+    squares = run * run
+    for i in range(1, n):  # products, where choices would be branches that nobody can predict
+        kin, before = 1.0 * (labels[i] == labels[i - 1]), run
+        run = fma(kin, before, weights[i])
+        squares += weights[i] * fma(kin, before, run)
+    return squares / (total * total)
+
+
+@inner
+def _equal_concentration(n: int, row: Pointer) -> float:
+    """`_concentration` for equal weights, in whole numbers, which is far quicker."""
+    labels, earlier_kin, pairs = bits_of(row), 0, 0
+    for i in range(1, n):
+        earlier_kin = (earlier_kin + 1) & -int(labels[i] == labels[i - 1])
+        pairs += earlier_kin
+    return (2 * pairs + n) / (n * n)
+
+
+@inner
+def _choose(s: Swarm) -> None:
+    """Choose ancestors, and add what the weighting since last time did to the evidence's variance."""
+    totals, ancestors = s.totals, pointer(s.ancestors)
+    crowding = _concentration(s.size, _row(s, OLDER, 0), _row(s, WEIGHT, 0), totals[TOTAL])
     totals[VARIANCE] += log((1 - min(totals[BASE], 0.95)) / (1 - min(crowding, 0.95)))
     choose_ancestors(
         ancestors, s.size, _row(s, WEIGHT, 0), s.size, totals[TOTAL],
-        s.scheme, ~s.key0, s.key1, int(totals[TICK]), scratch,
+        s.scheme, ~s.key0, s.key1, int(totals[TICK]), pointer(s.scratch),
     )  # fmt: skip
-    for i in range(s.size, width):  # the lanes that pad the last block
+    for i in range(s.size, len(s.sums) * s.lanes):  # the lanes that pad the last block
         ancestors[i] = ancestors[s.size - 1]
-    for k in range(len(wiring.live)):
-        row = _row(s, wiring.live[k], 0)
-        for i in range(width):
-            scratch[i] = row[ancestors[i]]
-        copy(width, row, scratch)
-    fill(width, _row(s, LOG_WEIGHT, 0), 0.0)
-    fill(width, _row(s, WEIGHT, 0), 1.0)
     totals[NORM] = log(float(s.size))
-    totals[BASE], newer = _concentration(s, float(s.size))
+
+
+@inner
+def _inherit(s: Swarm, wiring: Wiring, block: int) -> None:
+    ancestors = at(pointer(s.ancestors), block * s.lanes)
+    for k in range(len(wiring.live)):
+        old, new = _row(s, wiring.live[k], 0), _offspring(s, wiring.live[k], block * s.lanes)
+        for i in range(s.lanes):
+            new[i] = old[ancestors[i]]
+
+
+@inner
+def _relabel(s: Swarm, wiring: Wiring) -> None:
+    """When the newer families have grown few, they become the older ones."""
+    older, newer = _offspring(s, OLDER, 0), _offspring(s, NEWER, 0)
+    crowding = _equal_concentration(s.size, newer)
     if wiring.has_static:  # a static value never forgets its ancestor, so the labels must stay
-        totals[FEWEST] = min(totals[FEWEST], 1 / newer)
-    elif newer * s.least_families > 1:
-        totals[BASE] = newer
-        for i in range(width):
-            s.store[OLDER, i], s.store[NEWER, i] = s.store[NEWER, i], i
+        s.totals[FEWEST] = min(s.totals[FEWEST], 1 / crowding)
+    elif crowding * s.least_families > 1:
+        for i in range(len(s.sums) * s.lanes):
+            older[i], newer[i] = newer[i], i
+    s.totals[BASE] = _equal_concentration(s.size, older)
 
 
 @inner
@@ -146,6 +178,10 @@ def _move(tape: Handle, s: Swarm, wiring: Wiring, block: int) -> None:
     """The tape's output is each particle's log weight increment, and then its new values."""
     start, lanes = block * s.lanes, s.lanes
     source, result = doubles(tape.input), doubles(tape.output)
+    if s.totals[RESAMPLED]:
+        for k in range(len(wiring.live)):
+            copy(lanes, _row(s, wiring.live[k], start), _offspring(s, wiring.live[k], start))
+        fill(lanes, _row(s, LOG_WEIGHT, start), 0.0)
     for k in range(len(wiring.reads)):
         copy(lanes, at(source, k * lanes), _row(s, wiring.reads[k], start))
     set_clock(tape, s.key0, s.key1, int(s.totals[TICK]), block)
@@ -178,14 +214,16 @@ def _describe(s: Swarm, x: Pointer, k: int, out: Pointer) -> None:
     if not 0 < sd < math.inf:
         return
     weights, bins, width = _row(s, WEIGHT, 0), pointer(s.scratch), 2 * _REACH * sd / BINS
-    low, scale, mass = mean - _REACH * sd, 1 / width, 0.0
+    low, scale = mean - _REACH * sd, 1 / width
     fill(BINS, bins, 0.0)
-    for i in range(0, s.size, max(1, int(s.totals[ESS] / _ENOUGH))):
-        place = (x[i] - low) * scale
-        place = place if place > 0.0 else 0.0
-        bins[int(place if place < BINS - 1.0 else BINS - 1.0)] += weights[i]
-    for b in range(BINS):
-        mass += bins[b]
+    stride, places = max(1, int(s.totals[ESS] / _ENOUGH)), pointer(s.ancestors)
+    if stride == 1:
+        _find_bins(s.size, places, x, low, scale)
+    for i in range(0, s.size if stride > 1 else 0, stride):
+        _find_bins(1, at(places, i), at(x, i), low, scale)
+    for i in range(0, s.size, stride):
+        bins[places[i]] += weights[i]
+    mass = vectors.total(BINS, bins)
     below, b = 0.0, 0
     for q in range(len(_LEVELS)):
         while b < BINS - 1 and below + bins[b] < _LEVELS[q] * mass:
@@ -217,40 +255,66 @@ def _summarise(s: Swarm, wiring: Wiring, out: Pointer) -> bool:
 
 
 @inner
-def _take_blocks(tape: Handle, s: Swarm, wiring: Wiring, rows: np.ndarray, board: Pointer) -> None:
-    """Move whichever blocks are on offer. They are numbered on through all the steps."""
-    data = at(doubles(tape.input), len(wiring.reads) * s.lanes)
-    while True:
-        ticket = atomics.read(at(board, _TAKEN))
-        if ticket >= atomics.read(at(board, _OFFERED)):
-            return
-        if atomics.claim(at(board, _TAKEN), ticket):
-            for column in range(rows.shape[1]):
-                data[column] = rows[ticket // len(s.sums), column]
-            _move(tape, s, wiring, ticket % len(s.sums))
-            atomics.add(at(board, _MOVED), 1)
+def _take_blocks(
+    tape: Handle, s: Swarm, wiring: Wiring, rows: np.ndarray, board: Pointer, own: int, threads: int
+) -> None:
+    """Work on the blocks on offer: first this thread's share, which its cache holds, then others'.
+
+    A share's tickets are numbered on through all the passes.
+    """
+    data, finished = at(doubles(tape.input), len(wiring.reads) * s.lanes), 0
+    passes = atomics.read(at(board, _BEGUN))
+    for turn in range(threads):
+        share = (own + turn) % threads
+        first, taken = share * len(s.sums) // threads, at(board, _TAKEN + share * _LINE)
+        length = (share + 1) * len(s.sums) // threads - first
+        while True:
+            ticket = atomics.read(taken)
+            if ticket >= passes * length:
+                break
+            if not atomics.claim(taken, ticket):
+                continue
+            if board[_JOB] == _INHERIT:
+                _inherit(s, wiring, first + ticket % length)
+            else:
+                for column in range(rows.shape[1]):
+                    data[column] = rows[board[_JOB], column]
+                _move(tape, s, wiring, first + ticket % length)
+            finished += 1
+    if finished:
+        atomics.add(at(board, _FINISHED), finished)
+
+
+def notices(threads: int) -> np.ndarray:
+    return np.zeros(_TAKEN + threads * _LINE, np.int64)
 
 
 @kernel
 def advance(
     tape: Handle, s: Swarm, wiring: Wiring, rows: np.ndarray, history: np.ndarray,
-    notices: np.ndarray, leads: bool,
+    notices: np.ndarray, own: int,
 ) -> int:  # fmt: skip
     """Take a step for each row, and return how many left any weight.
 
-    One thread `leads`. Any others only move blocks, until `notices[CLOSED]` is set. They spin
-    between steps, since waking a thread takes as long as moving tens of thousands of particles.
+    Thread 0 leads. Any others only take blocks, until `notices[CLOSED]` is set. They spin between
+    passes, since waking a thread takes as long as moving tens of thousands of particles.
     """
-    board = pointer(notices)
-    while not leads and not atomics.read(at(board, CLOSED)):
-        _take_blocks(tape, s, wiring, rows, board)
-    for step in range(len(rows) if leads else 0):
+    board, threads = pointer(notices), (len(notices) - _TAKEN) // _LINE
+    while own and not atomics.read(at(board, CLOSED)):
+        _take_blocks(tape, s, wiring, rows, board, own, threads)
+    for step in range(0 if own else len(rows)):
         s.totals[RESAMPLED] = wiring.may_resample and s.totals[ESS] < s.least_ess
-        if s.totals[RESAMPLED]:
-            _resample(s, wiring)
-        atomics.add(at(board, _OFFERED), len(s.sums))
-        while atomics.read(at(board, _MOVED)) < (step + 1) * len(s.sums):
-            _take_blocks(tape, s, wiring, rows, board)
+        for job in (_INHERIT, step):
+            if job == _INHERIT and not s.totals[RESAMPLED]:
+                continue
+            if job == _INHERIT:
+                _choose(s)
+            elif s.totals[RESAMPLED]:
+                _relabel(s, wiring)
+            board[_JOB] = job
+            due = (atomics.add(at(board, _BEGUN), 1) + 1) * len(s.sums)
+            while atomics.read(at(board, _FINISHED)) < due:
+                _take_blocks(tape, s, wiring, rows, board, own, threads)
         if not _summarise(s, wiring, at(pointer(history), step * history.shape[1])):
             return step
     return len(rows)

@@ -14,11 +14,11 @@ from foerster.engine import graph, rewrite
 from foerster.engine.lanes import WIDTH
 from foerster.engine.memory import aligned_zeros, padded, require_memory
 from foerster.engine.random import stream_key
-from foerster.engine.tape import Machine, lower
+from foerster.engine.tape import Machine, lower, value
 from foerster.inference import filter_kernel as kernel
 from foerster.inference.filter_kernel import NEWER, OLDER, WEIGHT, Swarm, advance
 from foerster.inference.filter_stages import Program
-from foerster.inference.resampling import SPARE, normalise, resample, scheme_number
+from foerster.inference.resampling import SPARE, resample, scheme_number
 from foerster.model.trace import Trace, site_name
 from foerster.posterior.filtered import FilterPosterior
 from foerster.posterior.forecast import present
@@ -46,22 +46,25 @@ class Particles:
         lanes = padded(-(-count // blocks))
         self.program = program = Program(trace, lanes)
         width = blocks * lanes + WIDTH
-        require_memory(3 * program.height * width, f"{count:,} particles")
+        require_memory(4 * program.height * width, f"{count:,} particles")
         watched = [len(stage.wiring.watched) for stage in program.stages]
         self.swarm = s = Swarm(
             aligned_zeros(program.height * width).reshape(-1, width),
             np.zeros(kernel.TOTALS),
             np.zeros((blocks, 2 + 2 * max(watched))),
             np.zeros(width + SPARE, np.int64),
+            aligned_zeros(program.height * width),
             aligned_zeros(width + SPARE + kernel.BINS),
             count, lanes, *stream_key(seed, "filter"), scheme_number(method.resampling),
             math.inf if method.threshold == 1 else float(method.threshold * count),
             float(round(count ** (2 / 3))),
         )  # fmt: skip
-        s.store[WEIGHT], s.store[[OLDER, NEWER]] = 1.0, np.arange(width)
-        s.totals[[kernel.TOTAL, kernel.ESS, kernel.FEWEST, kernel.LOWEST]] = count
+        s.store[WEIGHT] = 1.0
+        s.store[OLDER] = s.store[NEWER] = np.arange(width)
+        for total in (kernel.TOTAL, kernel.ESS, kernel.FEWEST, kernel.LOWEST):
+            s.totals[total] = count
         s.totals[kernel.BASE] = 1 / count
-        s.totals[kernel.NORM] = normalise(np.zeros(count))[1]
+        s.totals[kernel.NORM] = value(graph.apply("log", count))
         self.logs = [np.empty((0, kernel.PER_STEP + kernel.PER_VALUE * n)) for n in watched]
         self.done = [0] * len(watched)
         self.from_fit = False  # whether the particles began as a posterior's draws
@@ -89,12 +92,12 @@ class Particles:
             grown = np.empty((2 * start + len(rows), self.logs[index].shape[1]))
             grown[:start], self.logs[index] = self.logs[index][:start], grown
         log, machines = self.logs[index][start:], self._machines[1]
-        notices = np.zeros(kernel.NOTICES, np.int64)
+        notices = kernel.notices(threads)
         job, helpers = (s, stage.wiring, rows, log, notices), []
         try:
-            for machine in machines[1:threads]:
-                helpers.append(pool.submit(advance, machine.handle, *job, False))
-            taken = advance(machines[0].handle, *job, True)
+            for thread in range(1, threads):
+                helpers.append(pool.submit(advance, machines[thread].handle, *job, thread))
+            taken = advance(machines[0].handle, *job, 0)
         finally:
             notices[kernel.CLOSED] = 1
             for helper in helpers:
@@ -206,7 +209,7 @@ class Particles:
         for index in range((program.last_scan or -1) + 1, len(program.stages)):
             if not self.done[index]:
                 self.run(index, program.stages[index].data())
-        weights, older, newer = s.store[[WEIGHT, OLDER, NEWER], : s.size]
+        weights, older, newer = (s.store[k, : s.size] for k in (WEIGHT, OLDER, NEWER))
         crowding, fewest = concentration(older, weights), s.totals[kernel.FEWEST]
         if any(stage.static for stage in program.stages[program.last_scan or -1 :]):
             fewest = min(fewest, 1 / concentration(newer, weights))
@@ -223,7 +226,7 @@ class Particles:
         chosen = resample(weights, s.size, "systematic", stream_key(self.seed, "last"), self.steps)
 
         def values(nodes: Any) -> np.ndarray:
-            return np.ascontiguousarray(s.store[np.ix_(program.rows_of(nodes), chosen)].T)
+            return s.store[program.rows_of(nodes)].T.take(chosen, axis=0)
 
         held = program.held
         if program.last_scan and not self.done[program.last_scan] and not self.from_fit:

@@ -280,7 +280,7 @@ class Program:
             stage.wiring = Wiring(
                 self.rows_of(stage.inputs),
                 self.rows_of(stage.outputs),
-                np.append([OLDER, NEWER], self.rows_of(live)),
+                np.array([OLDER, NEWER, *self.rows_of(live)], np.int64),
                 self.rows_of(x.node for x in stage.watched.values()),
                 stage.is_step,
                 bool(stage.static),

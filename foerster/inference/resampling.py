@@ -85,9 +85,9 @@ def choose_ancestors(
             end = start + sure
             while point < left and scratch[point] * left < running:
                 point, end = point + 1, end + 1
-        ancestors[start] = i if end > start else 0
+        ancestors[start] = i  # if it has no offspring, the next particle takes its place
         start = min(end, count)
-    last = 0
+    last = ancestors[start] = 0
     for j in range(count):
         last = max(last, ancestors[j])
         ancestors[j] = last

@@ -12,6 +12,7 @@ from foerster.dist.base import Random
 from foerster.engine import graph, rewrite
 from foerster.engine.array import Array, as_array, tracing
 from foerster.engine.bounds import Range
+from foerster.engine.functions import broadcast_to
 from foerster.engine.graph import Node, Shape
 from foerster.engine.ufuncs import where
 from foerster.model.checks import is_missing
@@ -97,7 +98,7 @@ class Unfolding:
         safe = (
             where(np.isnan(x), 0.0, x) if gaps and (support.discrete or support.event_ndim) else x
         )
-        terms = np.broadcast_to(as_array(d.log_density(safe)), shape)  # type: ignore[call-overload]
+        terms = broadcast_to(d.log_density(safe), shape)
         conditions = d.validity(self.ranges)
         if not inside and not support.surely_contains(x, self.ranges):
             conditions.append(support.contains(x))
