@@ -29,6 +29,7 @@ _arrays_made = itertools.count(1)
 
 _DTYPES = {"f": np.float64, "i": np.int64, "b": np.bool_}
 _IN_PLACE = ("sort", "fill", "put", "partition", "resize")
+_ASSIGNED = "out[i] = ..."
 _SUMMARIES = {
     "sum", "mean", "std", "var", "max", "min", "amax", "amin", "ptp", "average", "median",
     "quantile", "percentile", "norm", "nansum", "nanmean", "nanstd", "nanvar", "nanmax", "nanmin",
@@ -130,6 +131,7 @@ class Array:
 
     __array_priority__ = __pandas_priority__ = 5000  # closed-over arrays and Series defer to us
     grouping: Any = None
+    _draft: tuple[np.ndarray, Array] | None = None  # assigned numbers, and what they depend on
 
     def __init__(self, node: Node, kind: str = "f", axes: tuple[Any, ...] | None = None) -> None:
         self.node, self.kind, self.axes = node, kind, axes
@@ -192,6 +194,10 @@ class Array:
         return model.summary(name, result) if self.ndim and 0 in axes and model else result
 
     def __getattr__(self, name: str) -> Any:
+        if name == "node" and self._draft:
+            numbers, origin = self._draft
+            self.node = on_host(_ASSIGNED, lambda _: numbers, [origin], {}).node
+            return self.node
         if name in _IN_PLACE:
             raise AttributeError(f"A model's arrays cannot .{name}() in place. Build a new array.")
         if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
@@ -203,16 +209,24 @@ class Array:
         return lambda *args, **options: on_host(name, method, (self, *args), options)
 
     def __getitem__(self, key: Any) -> Array:
+        if self._draft and not self.axes and all(type(at) is int for at in np.index_exp[key]):
+            numbers, origin = self._draft
+            return on_host(_ASSIGNED, lambda _: numbers[key], [origin], {})
         return FUNCTIONS["getitem"](self, key)
 
     def __setitem__(self, key: Any, new: Any) -> None:
-        def assign(array: np.ndarray, key: Any, new: Any) -> np.ndarray:
-            array = array.astype(np.result_type(array, np.asarray(new)), copy=False)
-            array[key] = new
-            return array
+        """Assignments gather in a draft until the whole array is needed, so a loop stays linear."""
 
-        changed = on_host("out[i] = ...", assign, (self, key, new), {})
-        self.node, self.kind = changed.node, changed.kind
+        def assign(origin: Any, key: Any, new: Any) -> np.ndarray:
+            nonlocal numbers
+            numbers = numbers.astype(np.result_type(numbers, np.asarray(new)), copy=False)
+            numbers[key] = new
+            return np.zeros(())
+
+        numbers, origin = self._draft or (self.concrete(f"{_ASSIGNED}, on a latent,"), self.copy())
+        origin = on_host(_ASSIGNED, assign, (origin, key, new), {})
+        self._draft, self.kind = (numbers, origin), numbers.dtype.kind
+        vars(self).pop("node", None)
 
     def __len__(self) -> int:
         if not self.shape:

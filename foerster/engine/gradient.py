@@ -11,6 +11,7 @@ import numpy as np
 
 from foerster.engine import graph, rewrite
 from foerster.engine.graph import ONE, ZERO, Node, apply, matmul, reshape, times, transpose
+from foerster.engine.tape import value
 
 
 def _over(x: Node) -> Node:
@@ -256,25 +257,39 @@ def _through_loop(node: Node, g: Node, wanted: Sequence[bool]) -> list[Node]:
     ]
 
 
+def _positions(part: Node) -> np.ndarray:
+    """Where a segment, or what is taken at a known index, lies in the whole."""
+    if part.op == "segment":
+        return np.arange(part.attr, part.attr + part.size)
+    return (value(part.args[1]).reshape(-1, 1) * part.attr + np.arange(part.attr)).ravel()
+
+
+def _is_piece(node: Node) -> bool:
+    is_few = node.op == "take" and node.args[1].known and 4 * node.size <= node.args[0].size
+    return is_few or node.op == "segment"
+
+
 def _join(node: Node, pieces: list[tuple[Node, Cotangent]]) -> Cotangent:
-    """The cotangents of a node's segments as one array, so that a loop over x[t] stays linear."""
+    """The cotangents of a node's pieces as one array, so that a loop over x[t] stays linear."""
     pieces.sort(key=lambda piece: piece[0].attr)
     scale = pieces[0][1].scale if len(pieces) == 1 else None
     values = [g.spread(part.shape) if scale else g.value(part.shape) for part, g in pieces]
     ends = [0, *(part.attr + part.size for part, _ in pieces)]
     gaps = [start - end for start, end in zip([*(p.attr for p, _ in pieces), node.size], ends)]
-    if min(gaps) < 0:
-        index = np.concatenate([np.arange(p.attr, p.attr + p.size) for p, _ in pieces])
+    if is_scattered := min(gaps) < 0 or any(part.op == "take" for part, _ in pieces):
+        index = np.concatenate([_positions(part) for part, _ in pieces])
         joined = Node("scatter", (graph.pack(values), graph.constant(index)), node.shape, 1)
     else:
         zeros = [[graph.constant(np.zeros(gap))] if gap else [] for gap in gaps]
         joined = graph.pack([x for v, gap in zip(values, zeros) for x in (*gap, v)] + zeros[-1])
-    gated = any(g.gate for _, g in pieces) or (max(gaps) > 0 and node.op in PARTIALS)
+    gated = any(g.gate for _, g in pieces) or (
+        (is_scattered or max(gaps) > 0) and node.op in PARTIALS
+    )
     return _cotangent(scale or ONE, reshape(joined, node.shape), gated)
 
 
 def _add_up(node: Node, parts: list[Cotangent], pieces: list[tuple[Node, Cotangent]]) -> Cotangent:
-    """The sum of a node's cotangents. `pieces` are those of its segments."""
+    """The sum of a node's cotangents. `pieces` are those of its parts."""
     if pieces:
         parts.append(_join(node, pieces))
     if len(parts) == 1:
@@ -325,8 +340,10 @@ def pull_back(
             for which, arg in enumerate(node.args):
                 if wanted[which] and PARTIALS[op][which]:
                     parts[arg].append(_elementwise(node, which, g))
-        elif op == "segment":
-            pieces[node.args[0]].append((node, g))
+        elif _is_piece(node):
+            whole = node.args[0]
+            is_view = whole.op == "reshape" and whole not in is_input
+            pieces[whole.args[0] if is_view else whole].append((node, g))
         elif op in ("reshape", "sum", "pack") and (same := g.unscaled()).size == 1:
             for arg in node.args:
                 parts[arg].append(_cotangent(g.scale, same, g.gate is not None))

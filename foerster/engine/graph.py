@@ -6,9 +6,11 @@ shape (outer, n, inner), so that a trailing batch axis only makes `inner` larger
 
 from __future__ import annotations
 
+import gc
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +20,18 @@ from foerster.engine.lanes import WIDTH
 
 Shape = tuple[int, ...]
 MAX_NODES = 5_000_000
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Hold the garbage collector, whose passes over a growing graph find nothing and take long."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 class Node:

@@ -1,5 +1,6 @@
 """Matrices for kernels, cut in turn from one buffer that the caller gives."""
 
+import mmap
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,11 @@ class Matrix(NamedTuple):
 def matrix_size(rows: int, columns: int) -> int:
     """The most that a matrix takes of a heap."""
     return (rows + 3) * (columns + WIDTH) + 2 * WIDTH
+
+
+def buffer(size: int) -> np.ndarray:
+    """Memory for a heap. A large one is mapped, since the allocator would keep it after its use."""
+    return np.empty(size) if size < 1 << 17 else np.frombuffer(mmap.mmap(-1, 8 * size))
 
 
 @inner

@@ -161,7 +161,9 @@ def getitem(x: Array, key: Any) -> Array:
         inside = graph.apply("less_equal", 0, at) * graph.apply("less", at, length)
         whole_number = graph.apply("equal", graph.apply("floor", flat), flat)
         flat = graph.apply("where", inside * whole_number, flat * length + at, -1.0)
-    if chosen != list(range(len(chosen))):
+    if node is x.node:
+        node = _moved(x, tuple(chosen + others))
+    elif chosen != list(range(len(chosen))):
         node = graph.rearrange(node, lambda at: at.transpose(chosen + others))
     rows = math.prod(node.shape[: len(chosen)])
     node = graph.take(graph.reshape(node, (rows, *node.shape[len(chosen) :])), flat)

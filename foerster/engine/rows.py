@@ -36,6 +36,17 @@ def _table(node: Node) -> np.ndarray | None:
     return None
 
 
+@np.errstate(all="ignore")
+def _distinct_at_least(columns: list[np.ndarray]) -> int:
+    """A bound on the distinct rows, from one array where numbering them takes ten."""
+    keys = np.zeros(len(columns[0]))
+    for column in columns[:8]:
+        keys *= 0.6180339887498949
+        keys += column
+    keys.sort()
+    return int(np.count_nonzero(keys[1:] > keys[:-1]))
+
+
 def _vector_of(product: Node) -> Node:
     return next(arg for arg in product.args if not arg.known)
 
@@ -96,11 +107,13 @@ class Rows:
         columns = [column for table in tables for column in table]
         if not self.separate or not columns:
             return None
-        sets = np.zeros(len(columns[0]), np.int64)
+        most, sets = 0.7 * len(columns[0]), np.zeros(len(columns[0]), np.int64)
+        if _distinct_at_least(columns) > most:
+            return None
         for column in columns:
             levels, codes = np.unique(column, return_inverse=True)
             _, first, sets = np.unique(sets * len(levels) + codes, True, True)
-            if len(first) > 0.7 * len(column):
+            if len(first) > most:
                 return None
         return first, sets
 

@@ -273,6 +273,7 @@ _FILLS_A_VECTOR = {"dot", "total", "segment"} | {
 }
 
 
+@graph.building()
 def lower(source: Node, output: Node) -> Tape:
     """The tape that computes `output` from the placeholder `source`."""
     assembler = _Assembler()

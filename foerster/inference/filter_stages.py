@@ -133,6 +133,7 @@ class Program:
     the rows of the store for each value, and `static` names the latents that can collapse.
     """
 
+    @graph.building()
     def __init__(self, trace: Trace, lanes: int) -> None:
         if not any(trace.with_role("latent")):
             raise ValueError(

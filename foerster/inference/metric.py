@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foerster.engine.heap import Matrix, matrix_size, open_heap, row, top, zeros
+from foerster.engine.heap import Matrix, buffer, matrix_size, open_heap, row, top, zeros
 from foerster.engine.jit import inner, kernel
 from foerster.engine.lanes import Cursor, Lanes, fma, sweep
 from foerster.engine.linalg import add_combinations, add_products, diagonalise, orthonormalise
@@ -282,6 +282,6 @@ def fit(
     size = matrix_size(3 * most + 2 * _BLOCK + 40, n) + 20 * matrix_size(
         most + _BLOCK, most + _BLOCK
     )
-    rank, misfit, balanced = _fit(thetas, gradients, out, cost, np.empty(size))
+    rank, misfit, balanced = _fit(thetas, gradients, out, cost, buffer(size))
     kept = Preconditioner(out.scale, out.basis[:rank].copy(), out.stretch[:rank], out.series)
     return kept, misfit, balanced

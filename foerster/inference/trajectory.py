@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from foerster.engine import scalars
-from foerster.engine.heap import Matrix, lay_out, matrix_size, open_heap, row, zeros
+from foerster.engine.heap import Matrix, buffer, lay_out, matrix_size, open_heap, row, zeros
 from foerster.engine.interpreter import Handle, run
 from foerster.engine.jit import inner, kernel
 from foerster.engine.lanes import WIDTH, Cursor, Lanes, fma, sweep
@@ -94,7 +94,7 @@ _WORKSPACE_ROWS = 3 * LEVELS
 def memory_for(p: Preconditioner, max_depth: int) -> np.ndarray:
     rank, n = p.basis.shape
     rows = _WORKSPACE_ROWS + 3 * max_depth + 16 + rank + n * (2 * rank >= n)
-    return np.empty(matrix_size(rows, n + 2 * WIDTH))
+    return buffer(matrix_size(rows, n + 2 * WIDTH))
 
 
 @inner

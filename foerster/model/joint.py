@@ -23,6 +23,7 @@ LIKELIHOOD = ("observed", "factor")
 class Joint:
     """The prior, the likelihood and the natural values, as separate outputs of one graph on θ."""
 
+    @graph.building()
     def __init__(self, trace: Trace, theta: Node | None = None) -> None:
         self.trace, self.latents = trace, list(trace.with_role("latent"))
         shapes = [
@@ -69,6 +70,7 @@ class Joint:
     def values_tape(self) -> Tape:
         return lower(self.theta, graph.pack([x.node for x in self.values.values()]))
 
+    @graph.building()
     def density_tape(self, with_gradient: bool) -> Tape:
         """From θ to its gradient, if asked for, and last its log density up to a constant."""
         log_density, _ = sums.total(self.prior + self.likelihood)

@@ -181,7 +181,7 @@ class Model:
         trace = Trace(self, fitted)
         args = [unshared(x) for x in self.arguments.args]
         named = {name: unshared(x) for name, x in self.arguments.kwargs.items()}
-        with tracing(trace):
+        with tracing(trace), graph.building():
             try:
                 returned = self.function(*args, **named)
             except (ValueError, TypeError, IndexError) as error:

@@ -24,14 +24,18 @@ _DIRECT_LAGS = 128  # about as costly as one FFT, which gives every lag
 _BATCHES = 10  # per half chain, in `screen`
 
 
-def in_chunks(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
-    """Join, along their last axis, the results of `function` on contiguous chunks of `rows`."""
+def in_chunks(
+    function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, chosen: np.ndarray | None = None
+) -> np.ndarray:
+    """Join, along their last axis, the results of `function` on chunks of the `chosen` rows."""
     step = max(1, _CHUNK // max(1, math.prod(rows.shape[1:])))
-    starts = range(0, max(1, len(rows)), step)
+    starts = range(0, max(1, len(rows if chosen is None else chosen)), step)
 
     def run(start: int) -> np.ndarray:
+        some = slice(start, start + step)
+        chunk = rows[some if chosen is None else chosen[some]]
         with np.errstate(all="ignore"):
-            return function(np.ascontiguousarray(rows[start : start + step], dtype=np.float64))
+            return function(np.ascontiguousarray(chunk, dtype=np.float64))
 
     if len(starts) < 4:
         return np.concatenate([run(start) for start in starts], axis=-1)
@@ -193,13 +197,13 @@ def _summarise(x: np.ndarray) -> np.ndarray:
     return out
 
 
-def summarise(draws: np.ndarray) -> dict[str, np.ndarray]:
+def summarise(draws: np.ndarray, columns: np.ndarray | None = None) -> dict[str, np.ndarray]:
     """Each column's mean, sd, q5, q50, q95, mcse, mcse_sd, ess_bulk, ess_tail and r_hat.
 
     The last five are NaN with under four draws, a draw that is not finite, or a chain that never
     moved. R-hat also needs two chains. The sd divides by the number of draws, as `.std()` does.
     """
-    return dict(zip(_KEYS, in_chunks(_summarise, draws.transpose(2, 0, 1))))
+    return dict(zip(_KEYS, in_chunks(_summarise, draws.transpose(2, 0, 1), columns)))
 
 
 def efficiency(draws: np.ndarray) -> np.ndarray:
@@ -212,30 +216,32 @@ def efficiency(draws: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _batch_moments(address: int, draws: int, origins: np.ndarray, out: np.ndarray) -> None:
-    """Add to `out[0]` and `out[1]` each batch's deviations from an origin, and their squares."""
-    _, halves, batches, k = out.shape
+def _batch_moments(address: int, draws: int, out: np.ndarray) -> None:
+    """For each half chain: its first draw, and then sums of the deviations from that.
+
+    They are the plain sum, the sum of squares, and that of each batch's squared sum over its size.
+    """
+    _, halves, k = out.shape
     n = draws // 2
+    batches = min(n, _BATCHES)
     for half in range(halves):
         first = at(doubles(address), (half // 2 * draws + half % 2 * (draws - n)) * k)
-        origin = at(pointer(origins), half * k)
         middle = at(doubles(address), (half // 2 * draws + n) * k)
+        origin = at(pointer(out), half * k)
+        sums, squares = at(origin, halves * k), at(origin, 2 * halves * k)
+        batched = at(origin, 3 * halves * k)
         for column in range(k):  # an odd split skips the middle draw, but a NaN there must show
             origin[column] = first[column] + 0.0 * middle[column]
         for batch in range(batches):
-            sums = at(pointer(out), (half * batches + batch) * k)
-            squares = at(sums, halves * batches * k)
-            for draw in range(batch * n // batches, (batch + 1) * n // batches):
-                for column in range(k):
+            start, end = batch * n // batches, (batch + 1) * n // batches
+            for column in range(k):  # a batch's rows stay in cache while its columns go by
+                total = square = 0.0
+                for draw in range(start, end):
                     deviation = first[draw * k + column] - origin[column]
-                    sums[column] += deviation
-                    squares[column] += deviation * deviation
-
-
-@lru_cache(maxsize=2)
-def _batch_sizes(n: int) -> np.ndarray:
-    batches = min(n, _BATCHES)
-    return np.diff(np.arange(batches + 1) * n // batches)[:, None].astype(float)
+                    total, square = total + deviation, square + deviation * deviation
+                sums[column] += total
+                squares[column] += square
+                batched[column] += total * total / (end - start)
 
 
 def screen(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -251,17 +257,16 @@ def screen(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if length < _FEWEST_DRAWS or not draws.size:
         return np.full(k, np.nan), np.full(k, np.nan)
     halves, n = 2 * chains, length // 2
-    sizes = _batch_sizes(n)
-    origins, moments = np.empty((halves, k)), np.zeros((2, halves, len(sizes), k))
-    _batch_moments(address_of(draws), length, origins, moments)
+    origins, sums, squares, batched = moments = np.zeros((4, halves, k))
+    _batch_moments(address_of(draws), length, moments)
     with np.errstate(all="ignore"):
-        first, second = moments.sum(axis=2) / n
+        first, second = sums / n, squares / n
         variances = second - first * first
         within = np.where(variances.min(axis=0) > 0, variances.sum(axis=0) / halves, np.nan)
         levels = np.array([origins + first, np.sqrt(variances * (2 / (math.pi - 2)))])
         centres = levels.sum(axis=1, keepdims=True) / halves
         between = ((levels - centres) ** 2).sum(axis=1) / (halves - 1)
         r_hat = np.sqrt((between.max(axis=0) / within + 1) * (1 - 1 / n))
-        errors = moments[0] / sizes + (origins - centres[0])[:, None]
-        long_run = (sizes * errors * errors).sum(axis=(0, 1)) / (halves * len(sizes) - 1)
+        among_batches = (batched - sums * first).sum(axis=0) + n * (halves - 1) * between[0]
+        long_run = among_batches / (halves * min(n, _BATCHES) - 1)
         return r_hat, halves * n * (within + between[0]) / long_run

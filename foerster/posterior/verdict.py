@@ -62,10 +62,14 @@ def _worst(post: Any, columns: np.ndarray, badness: np.ndarray) -> tuple[str, in
     return post.row_names(name)[column - post.layout[name].start], place
 
 
-def _stuck(post: Any, columns: np.ndarray, draws: np.ndarray) -> np.ndarray:
+def _extremes(x: np.ndarray) -> np.ndarray:
+    return np.array([x.min(axis=2).T, x.max(axis=2).T])
+
+
+def _stuck(post: Any, columns: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
     """Columns in which a chain never moved, though it should have."""
-    still = (draws == draws[:, :1]).all(1)
-    stuck = still.all(0) & (draws[:, 0] != draws[0, 0]).any(0)
+    still = least == most
+    stuck = still.all(0) & (least != least[0]).any(0)
     for variable in post.layout.values():
         own = (columns >= variable.columns.start) & (columns < variable.columns.stop)
         # Some elements of a latent may be fixed, like a Cholesky factor's zeros, but not all.
@@ -82,9 +86,10 @@ def _mixing(post: Any) -> list[str]:
     columns = np.flatnonzero(~((r_hat < (1 + MAX_R_HAT) / 2) & (ess > 1.5 * needed)))
     if not columns.size:
         return []
-    draws = post.table[..., columns]
-    found, stuck, problems = diagnostics.summarise(draws), _stuck(post, columns, draws), []
-    if (broken := np.isnan(draws).any((0, 1))).any():
+    found, problems = diagnostics.summarise(post.table, columns), []
+    least, most = diagnostics.in_chunks(_extremes, post.table.transpose(2, 0, 1), columns)
+    stuck = _stuck(post, columns, least, most)
+    if (broken := np.isnan(least).any(0)).any():
         problems.append(
             f"Some draws of {_worst(post, columns, broken)[0]} are NaN. Check its formula."
         )
