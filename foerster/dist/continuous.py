@@ -7,7 +7,6 @@ import numpy as np
 
 from foerster.dist.base import Distribution, Random, log_beta_cdf, log_complement
 from foerster.dist.supports import Support, nonnegative, positive, real
-from foerster.engine.array import Array
 from foerster.engine.graph import Shape
 from foerster.engine.ufuncs import elementwise, softplus, where
 
@@ -24,13 +23,6 @@ class _LocationScale(Distribution):
     def _standardised(self, x: Any) -> Any:
         location, scale = self._placing()
         return (x - location) / scale
-
-    def _squared(self, x: Any) -> Any:
-        """The square of the standardised x. A scale that is the root of a variance is never taken."""
-        location, scale = self._placing()
-        if scale.node.op == "sqrt" and not scale.node.known:
-            return (x - location) ** 2 / Array(scale.node.args[0])
-        return self._standardised(x) ** 2
 
     def log_density(self, x: Any) -> Any:
         return self._standard_density(self._standardised(x)) - np.log(self._placing()[1])
@@ -55,7 +47,7 @@ class Normal(_LocationScale):
         super().__init__(mu, sigma)
 
     def log_density(self, x: Any) -> Any:
-        return -0.5 * self._squared(x) - (np.log(self.sigma) + LOG_ROOT_TWO_PI)
+        return -0.5 * ((x - self.mu) / self.sigma) ** 2 - (np.log(self.sigma) + LOG_ROOT_TWO_PI)
 
     def _standard_draw(self, random: Random, shape: Shape) -> Any:
         return random.normal(shape)
@@ -86,7 +78,7 @@ class StudentT(_LocationScale):
         return elementwise("log_rising", 0.5 * self.nu, 0.5) - 0.5 * (np.log(self.nu) + LOG_PI)
 
     def log_density(self, x: Any) -> Any:
-        decay = (0.5 * self.nu + 0.5) * np.log1p(self._squared(x) * (1 / self.nu))
+        decay = (0.5 * self.nu + 0.5) * np.log1p(self._standardised(x) ** 2 * (1 / self.nu))
         return self._log_peak() - np.log(self.sigma) - decay
 
     def _standard_draw(self, random: Random, shape: Shape) -> Any:

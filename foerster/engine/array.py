@@ -216,6 +216,7 @@ class Array:
 
     def __setitem__(self, key: Any, new: Any) -> None:
         """Assignments gather in a draft until the whole array is needed, so a loop stays linear."""
+        numbers, origin = self._draft or (self.concrete(f"{_ASSIGNED}, on a latent,"), self.copy())
 
         def assign(origin: Any, key: Any, new: Any) -> np.ndarray:
             nonlocal numbers
@@ -223,7 +224,6 @@ class Array:
             numbers[key] = new
             return np.zeros(())
 
-        numbers, origin = self._draft or (self.concrete(f"{_ASSIGNED}, on a latent,"), self.copy())
         origin = on_host(_ASSIGNED, assign, (origin, key, new), {})
         self._draft, self.kind = (numbers, origin), numbers.dtype.kind
         vars(self).pop("node", None)

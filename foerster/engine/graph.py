@@ -16,8 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine.lanes import WIDTH
-
 Shape = tuple[int, ...]
 MAX_NODES = 5_000_000
 
@@ -304,17 +302,7 @@ def pack(pieces: Sequence[Node]) -> Node:
     shape = (sum(piece.size for piece in pieces),)
     if len(pieces) < 2:
         return reshape(pieces[0], shape) if pieces else constant([])
-    whole, end = pieces[0].args[:1], pieces[0].attr
-    for piece in pieces:
-        if piece.op != "segment" or piece.args != whole or piece.attr != end:
-            return Node("pack", tuple(x for piece in pieces for x in _packed(piece)), shape)
-        end += piece.size
-    return segment(whole[0], pieces[0].attr, shape)  # they lie end to end already
-
-
-def _packed(x: Node) -> tuple[Node, ...]:
-    """A few pieces go straight to their last place, without a stop in `x`."""
-    return x.args if x.op == "pack" and len(x.args) <= WIDTH else (x,)
+    return Node("pack", tuple(pieces), shape)
 
 
 def take(x: Node, index: Node) -> Node:

@@ -126,6 +126,21 @@ def _moved(x: Array, order: tuple[int, ...]) -> Node:
     return memory[x.node, order]
 
 
+def _pick(x: Node, chosen: list[int], others: list[int], flat: Node) -> Node:
+    """x at an index into its `chosen` axes, flattened, with the `others` after."""
+    axis, rest = chosen[0], tuple(x.shape[other] for other in others)
+    if axis and len(chosen) == 1 and flat.known and not flat.shape and not x.known:
+        # Without turning all of x, so that a loop over x[:, index[t]] stays linear.
+        outer, length = math.prod(x.shape[:axis]), x.shape[axis]
+        rows = graph.reshape(x, (outer * length, *x.shape[axis + 1 :]))
+        return graph.reshape(
+            graph.take(rows, flat + graph.constant(length * np.arange(outer))), rest
+        )
+    if chosen != list(range(len(chosen))):
+        x = graph.rearrange(x, lambda at: at.transpose(chosen + others))
+    return graph.take(graph.reshape(x, (math.prod(x.shape[: len(chosen)]), *rest)), flat)
+
+
 def getitem(x: Array, key: Any) -> Array:
     key = key if isinstance(key, tuple) else (key,)
     node, labels, items = x.node, list(x.axes or [None] * x.ndim), _expand(key, x)
@@ -161,12 +176,7 @@ def getitem(x: Array, key: Any) -> Array:
         inside = graph.apply("less_equal", 0, at) * graph.apply("less", at, length)
         whole_number = graph.apply("equal", graph.apply("floor", flat), flat)
         flat = graph.apply("where", inside * whole_number, flat * length + at, -1.0)
-    if node is x.node:
-        node = _moved(x, tuple(chosen + others))
-    elif chosen != list(range(len(chosen))):
-        node = graph.rearrange(node, lambda at: at.transpose(chosen + others))
-    rows = math.prod(node.shape[: len(chosen)])
-    node = graph.take(graph.reshape(node, (rows, *node.shape[len(chosen) :])), flat)
+    node = _pick(node, chosen, others, flat)
     # NumPy leaves the picked axes in place if they are neighbours, and else puts them first.
     picks = [at for at, k in enumerate(key) if not (k is None or k is ... or isinstance(k, slice))]
     ndim, start = len(flat.shape), chosen[0] if picks[-1] - picks[0] < len(picks) else 0

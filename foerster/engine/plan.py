@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Sequence
 
 from foerster.engine import graph
@@ -80,6 +81,9 @@ def _fuse(step: Step) -> None:
             if factors := _factors(first, step.node.size):
                 step.op, step.args = "multiply_three", (*factors, last)
                 break
+    elif step.op == "pack":
+        inside = (arg.args if arg.op == "pack" and arg.readers == 1 else [arg] for arg in step.args)
+        step.args = tuple(itertools.chain.from_iterable(inside))
     elif step.op == "exp" and (factors := _factors(step.args[0], step.node.size)):
         step.op, step.args = "exp_product", factors
     elif step.op == "segment" and step.node.attr == 0 and step.args[0].op == "call":

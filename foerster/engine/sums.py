@@ -71,12 +71,27 @@ def terms_of(arrays: Iterable[Node]) -> list[tuple[Node, Node]]:
     return terms
 
 
+def _without_roots(terms: list[tuple[Node, Node]]) -> list[tuple[Node, Node]]:
+    """(a / √v)² as a² / v, where a term log v is there to make a negative v NaN still."""
+    logged = {x.args[0] for _, x in terms if x.op == "log"}
+
+    def simpler(x: Node) -> Node:
+        if x.op != "square" or x.args[0].op != "divide":
+            return x
+        a, root = x.args[0].args
+        is_root = root.op == "sqrt" and root.args[0] in logged and not root.known
+        return apply("square", a) / root.args[0] if is_root else x
+
+    return [(scale, simpler(x)) for scale, x in terms]
+
+
 def total(arrays: Iterable[Node], condensed: bool = True) -> tuple[Node, Node]:
     """The sum of all elements, as the part that varies and the part that is known.
 
     To be `condensed` it is searched for repeated rows and sufficient statistics, which pays off
     over many runs.
     """
-    terms = condense(terms_of(arrays)) if condensed else terms_of(arrays)
+    terms = _without_roots(terms_of(arrays))
+    terms = condense(terms) if condensed else terms
     parts = [times(scale, graph.sum_all(x)) for scale, x in terms]
     return add_all([p for p in parts if not p.known]), add_all([p for p in parts if p.known])

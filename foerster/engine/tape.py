@@ -127,11 +127,10 @@ class _Assembler:
         self.cost = 0.0
 
     def emit(
-        self, op: str, out: int = 0, a: int = 0, b: int = 0, c: int = 0,
-        n: int = 0, i: int = 0, j: int = 0, k: int = 0,
-    ) -> None:  # fmt: skip
+        self, op: str, out: int = 0, *places: int, n: int = 0, i: int = 0, j: int = 0, k: int = 0
+    ) -> None:
         opcode = _OPCODES[op]
-        self.code += opcode, out, a, b, c, n, i, j, k
+        self.code += opcode, out, *(*places, 0, 0, 0)[:3], n, i, j, k
         self.cost += 2 + _NANOSECONDS[opcode] * n * (i * j if op == "matmul" else 1)
 
     @property
@@ -197,10 +196,8 @@ class _Assembler:
         if op in ("take", "scatter"):
             self.lower_indexing(step)
         elif op in ELEMENTWISE:
-            places, masks = [0, 0, 0], [0, 0, 0]
-            for slot, arg in enumerate(step.args):
-                places[slot], masks[slot] = self.place(arg), -(arg.node.size != 1)
-            self.emit(op, out, *places, node.size, *masks)
+            i, j, k, *_ = *[-(arg.node.size != 1) for arg in step.args], 0, 0
+            self.emit(op, out, *map(self.place, step.args), n=node.size, i=i, j=j, k=k)
         else:
             self.lower_structure(step, [self.place(arg) for arg in step.args])
         if node.size == 1 and op not in _FILLS_A_VECTOR:

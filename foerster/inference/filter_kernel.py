@@ -125,7 +125,7 @@ def _equal_concentration(n: int, row: Pointer) -> float:
 
 @inner
 def _choose(s: Swarm) -> None:
-    """Choose ancestors, and add what the weighting since last time did to the evidence's variance."""
+    """Choose ancestors, and add what the last weightings did to the evidence's variance."""
     totals, ancestors = s.totals, pointer(s.ancestors)
     crowding = _concentration(s.size, _row(s, OLDER, 0), _row(s, WEIGHT, 0), totals[TOTAL])
     totals[VARIANCE] += log((1 - min(totals[BASE], 0.95)) / (1 - min(crowding, 0.95)))

@@ -13,7 +13,7 @@ import numpy as np
 
 from foerster.engine.heap import Matrix, buffer, matrix_size, open_heap, row, top, zeros
 from foerster.engine.jit import inner, kernel
-from foerster.engine.lanes import Cursor, Lanes, fma, sweep
+from foerster.engine.lanes import Cursor, fma, sweep
 from foerster.engine.linalg import add_combinations, add_products, diagonalise, orthonormalise
 from foerster.engine.memory import Pointer, at, pointer
 from foerster.engine.vectors import add, dot, fill, scaled

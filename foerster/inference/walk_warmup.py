@@ -86,7 +86,7 @@ def _warm_up(
     tape: Handle, s: Settings, theta: np.ndarray, factor: np.ndarray, scale: np.ndarray,
     centre: np.ndarray, scouts: int, windows: np.ndarray, kept: np.ndarray, memory: np.ndarray,
 ) -> bool:  # fmt: skip
-    """Whether proposals should be screened. Each window is a number of states, and of steps apart."""
+    """Whether to screen proposals. Each window is a number of states, and of steps apart."""
     n, heap, screens, moves, lost = len(theta), open_heap(memory), False, 0.0, 0
     w = walk.begin(heap, tape, s, theta, factor, pointer(scale))
     thetas, stats = Matrix(pointer(kept), len(kept), n, n), zeros(heap, 1, 2 * len(kept)).start

@@ -68,7 +68,10 @@ class Joint:
         return list(map(slice, [0, *ends], ends))
 
     def values_tape(self) -> Tape:
-        return lower(self.theta, graph.pack([x.node for x in self.values.values()]))
+        nodes = [x.node for x in self.values.values()]
+        return lower(
+            self.theta, self.theta if nodes == [*self.free.values()] else graph.pack(nodes)
+        )
 
     @graph.building()
     def density_tape(self, with_gradient: bool) -> Tape:

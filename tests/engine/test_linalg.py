@@ -98,8 +98,8 @@ def test_orthonormal_drops_only_dependent_rows():
     rows = np.array([0 * a, 1e100 * a, 1e-100 * b, a - 3 * b, c, c + 1e-8 * d])
     basis = orthonormal(rows)
     assert_allclose(basis @ basis.T, np.eye(4), atol=130 * EPSILON)
-    for row in rows:
-        assert abs(row @ basis.T @ basis - row).max() <= 130 * EPSILON * abs(row).max()
+    for x in rows:
+        assert abs(x @ basis.T @ basis - x).max() <= 130 * EPSILON * abs(x).max()
     assert orthonormal(normal(20, 3)).shape == (3, 3)
     assert orthonormal(np.zeros((0, 3))).shape == (0, 3)
 

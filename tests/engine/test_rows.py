@@ -6,6 +6,7 @@ import pytest
 from foerster.engine import graph, sums
 from foerster.engine.array import Array
 from foerster.engine.gradient import gradient
+from foerster.engine.instructions import Op
 from foerster.engine.rows import Rows
 from foerster.engine.tape import lower
 
@@ -42,6 +43,21 @@ def test_condensed_sum_keeps_its_value_and_gradient(name):
     np.testing.assert_allclose(found[:, -1], [formula(t).sum() for t in thetas], rtol=1e-11)
     np.testing.assert_allclose(found, tape_of(formula, False).map(thetas), rtol=1e-9, atol=1e-8)
     assert tape.code[:, 5].max() <= longest
+
+
+def test_the_root_of_a_variance_is_skipped_and_a_negative_one_is_still_refused():
+    def normal(t):
+        sd = np.sqrt(t[0] + t[1] * X[:, 0] ** 2)
+        return -0.5 * (Y / sd) ** 2 - np.log(sd)
+
+    thetas = np.ones((2, 64))
+    thetas[1, 0] = -1
+    tape = tape_of(normal, condensed=True)
+    assert Op.sqrt not in tape.code[:, 0]
+    np.testing.assert_allclose(tape.map(thetas)[:, -1], [normal(thetas[0]).sum(), np.nan])
+    assert np.isnan(
+        tape_of(lambda t: (Y / np.sqrt(t[0] * X[:, 0] ** 2)) ** 2, True).map(thetas)[1, -1]
+    )
 
 
 def test_least_squares_survives_a_huge_offset():

@@ -31,6 +31,21 @@ def nile(flow, guided=False):
 
 
 @fo.model
+def nile_by_variances(flow):
+    """`nile` again, with latents so tight that its exact answer holds."""
+    first = fo.sample("first", dist.Normal(1000, 500))
+    variances = np.array([38.0, 123.0]) ** 2
+    step, noise = fo.sample("variances", dist.Normal(variances, 1e-6))
+
+    def year(level, y):
+        level = fo.sample("level", dist.Normal(level, np.sqrt(step)))
+        fo.observe("flow", dist.Normal(level, np.sqrt(noise)), y)
+        return level
+
+    fo.scan(year, first, flow)
+
+
+@fo.model
 def volatility(returns, step, nu):
     def day(v, r):
         v = fo.sample("v", dist.Normal(v, step))

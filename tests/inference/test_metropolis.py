@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import gamma
 
 import foerster as fo
 from foerster import dist
@@ -54,3 +55,41 @@ def test_chains_that_agree_against_a_wall_of_rounding_fail_the_verdict():
     putts = pd.read_csv(ROOT / "data/golf_broadie.csv")
     with pytest.warns(fo.InferenceWarning, match="'successes', Binomial's p rounds to 1.*log_q"):
         fo.infer(golf_geometric(**putts), fo.Metropolis(), seed=0)
+
+
+def test_the_screen_saves_runs_of_the_model():
+    calls = []
+
+    def log_density(x):
+        calls.append(x)
+        return -0.5 * (x * x).sum()
+
+    block = fo.Block({"x": 2}, log_density=log_density)
+    post = fo.infer(block, fo.Metropolis(draws=10_000, warmup=20_000, chains=1), seed=0)
+    calls.clear()
+    fo.check(post.extend(10_000), {"x": (np.zeros(2), np.ones(2))})
+    assert len(calls) < 6000
+
+
+@pytest.mark.parametrize("centre", [0.0, 1.5])
+def test_a_screen_that_fits_badly_leaves_the_chain_exact(centre):
+    @fo.model
+    def skewed():
+        x = fo.sample("x", dist.Gamma(1.5, 1.0))
+        return {"far": x > 6, "near": x < 0.05}
+
+    post = fo.infer(skewed(), fo.Metropolis(draws=2000), seed=0)
+    for state in post.states:
+        state["centre"] = np.array([centre])
+    shares = {"far": gamma.sf(6, 1.5), "near": gamma.cdf(0.05, 1.5)}
+    exact = {name: (p, np.sqrt(p * (1 - p))) for name, p in shares.items()}
+    fo.check(post.extend(200_000), {"x": (1.5, np.sqrt(1.5)), **exact})
+
+
+def test_no_screen_is_used_where_it_would_cost_many_moves():
+    @fo.model
+    def box():
+        fo.factor("box", np.where(abs(fo.sample("x", dist.Flat(), init=0.0)) < 1, 0.0, -np.inf))
+
+    post = fo.infer(box(), fo.Metropolis(warmup=50_000), seed=0)
+    assert not any("centre" in state for state in post.states)

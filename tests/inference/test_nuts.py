@@ -1,8 +1,11 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import foerster as fo
 from foerster import dist
+from foerster.options import cores
 from tests.models import BOOK, moments
 
 pytestmark = pytest.mark.filterwarnings("ignore::foerster.InferenceWarning")
@@ -116,3 +119,16 @@ def test_without_a_seed_one_is_picked_and_recorded():
 def test_bad_options_are_refused(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         fo.NUTS(**options)
+
+
+def test_a_fit_takes_little_more_memory_than_its_draws():
+    @fo.model
+    def wide():
+        fo.sample("x", dist.Logistic(0, 1), shape=2000)
+
+    fo.infer(skewed(), seed=0)  # loads the kernels
+    tracemalloc.start()
+    post = fo.infer(wide(), fo.NUTS(chains=2), seed=0, progress=False, threads=1)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < post.table.nbytes + 6e6 * cores()

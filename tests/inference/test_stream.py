@@ -16,6 +16,7 @@ from tests.inference.series_models import (
     kalman,
     last,
     nile,
+    nile_by_variances,
     unknown_volatility,
     volatility,
 )  # fmt: skip
@@ -319,6 +320,17 @@ def test_a_stream_saved_in_format_1_still_opens():
     assert live.history["level"]["mean"][19] == pytest.approx(kalman(NILE).mean[19], abs=15)
     live.push(flow=NILE[20:23])
     level = kalman(NILE[:23])
+    fo.check(live.posterior(), {"level": last(level), "log_evidence": level.log_evidence})
+
+
+def test_the_rows_that_format_1_computed_from_static_latents_keep_their_meaning():
+    """The store holds whatever a step computes only once, so that choice is part of the format.
+
+    The file is `begin(nile_by_variances(NILE[:5]), fo.ParticleFilter(2000))`, saved by 0.1.0.
+    """
+    live = fo.load(FIXTURE.with_stem("stream_format_1_static"), nile_by_variances(NILE[:5]))
+    live.push(flow=NILE[5:10])
+    level = kalman(NILE[:10])
     fo.check(live.posterior(), {"level": last(level), "log_evidence": level.log_evidence})
 
 
