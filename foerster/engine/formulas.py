@@ -10,7 +10,7 @@ def _softplus(x: Lanes, decay: Lanes) -> Lanes:
     return where(x > 0.0, x, 0.0) + elementary.log1p(decay)
 
 
-FORMULAS: dict[str, Callable[..., Lanes]] = {
+ARITHMETIC: dict[str, Callable[..., Lanes]] = {
     "copy": lambda a: a,
     "add": lambda a, b: a + b,
     "subtract": lambda a, b: a - b,
@@ -34,6 +34,8 @@ FORMULAS: dict[str, Callable[..., Lanes]] = {
     "equal": lambda a, b: where(a == b, 1.0, 0.0),
     "not_equal": lambda a, b: where(a != b, 1.0, 0.0),
     "where": lambda condition, a, b: where(condition != 0.0, a, b),
+}
+FORMULAS: dict[str, Callable[..., Lanes]] = ARITHMETIC | {
     "floor": elementary.floor,
     "exp": elementary.exp,
     "exp_product": lambda a, b: elementary.exp(a * b),

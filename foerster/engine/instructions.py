@@ -1,7 +1,7 @@
 """The tape's instruction set, and the LLVM glue that decodes and dispatches it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple, cast
 
@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba import types
 
 from foerster.engine import vectors
-from foerster.engine.formulas import FORMULAS
-from foerster.engine.lanes import DOUBLE, INT64, VECTOR, WIDTH, Cursor, Lanes, emit_sweep, splat
+from foerster.engine.formulas import ARITHMETIC, FORMULAS
+from foerster.engine.lanes import DOUBLE, INT64, VECTOR, WIDTH, Cursor, emit_sweep, splat
 from foerster.engine.memory import intrinsic
 
 # Operations that loop on their values, and so run one element at a time.
@@ -24,7 +24,10 @@ _STRUCTURAL = (
     "take", "scatter", "take_checked", "scatter_checked", "matmul", "cholesky", "solve_triangular",
     "uniform", "normal", "call", "enter_loop", "read_row", "write_row", "repeat_loop",
 )  # fmt: skip
-Op: Any = cast(Any, IntEnum)("Op", [*FORMULAS, *_STRUCTURAL, *ITERATIVE])
+# The commonest operations have a second form for a single vector, which needs no loop.
+_COMMON = ("exp", "exp_product", "log", "log1p", "decay", "softplus", "expit", "dot", "total")
+SHORT = {name: f"short_{name}" for name in (*ARITHMETIC, *_COMMON)}
+Op: Any = cast(Any, IntEnum)("Op", [*FORMULAS, *_STRUCTURAL, *ITERATIVE, *SHORT.values()])
 
 
 class Instruction(NamedTuple):
@@ -67,33 +70,42 @@ def _pointer(builder: ir.IRBuilder, code: ir.Value, name: str) -> ir.Value:
     return builder.inttoptr(_field(builder, code, name), DOUBLE.as_pointer())
 
 
-def _emit_loop(builder: ir.IRBuilder, code: ir.Value, formula: Callable[..., Lanes]) -> None:
-    arity = len(inspect.signature(formula).parameters)
-    out, *sources = (_pointer(builder, code, name) for name in ("out", *"abc"[:arity]))
-    n, *masks = (_field(builder, code, name) for name in "nijk"[: arity + 1])
+def _emit_formula(builder: ir.IRBuilder, code: ir.Value, name: str, is_short: bool) -> None:
+    arity = len(inspect.signature(FORMULAS[name]).parameters)
+    out, *sources = (_pointer(builder, code, field) for field in ("out", *"abc"[:arity]))
+
+    def emit(out: ir.Value, sources: Iterable[ir.Value]) -> None:
+        result = FORMULAS[name](*(Cursor(builder, source, DOUBLE).get() for source in sources))
+        Cursor(builder, out, DOUBLE).set(result)
+
+    if is_short:
+        emit(out, sources)
+        return
+    n, *masks = (_field(builder, code, field) for field in "nijk"[: arity + 1])
     entry, loop, done = builder.block, builder.append_basic_block(), builder.append_basic_block()
     builder.branch(loop)
     builder.position_at_end(loop)
     position = builder.phi(INT64)
     position.add_incoming(INT64(0), entry)
     operands = (builder.gep(x, [builder.and_(position, mask)]) for x, mask in zip(sources, masks))
-    result = formula(*(Cursor(builder, operand, DOUBLE).get() for operand in operands))
-    Cursor(builder, builder.gep(out, [position]), DOUBLE).set(result)
+    emit(builder.gep(out, [position]), operands)
     following = builder.add(position, INT64(WIDTH))
     position.add_incoming(following, builder.block)
     builder.cbranch(builder.icmp_signed("<", following, n), loop, done)
     builder.position_at_end(done)
 
 
-def _emit_single(builder: ir.IRBuilder, code: ir.Value, name: str) -> None:
+def _emit_single(builder: ir.IRBuilder, code: ir.Value, name: str, is_short: bool) -> None:
     """The instructions that make a single number, and fill a vector with it."""
     out, a, b = (_pointer(builder, code, field) for field in ("out", "a", "b"))
+    n = _field(builder, code, "n")
+    if is_short:
+        builder.assume(builder.icmp_unsigned("<", builder.sub(n, INT64(1)), INT64(WIDTH)))
     if name == "splat":
         number = builder.load(a)
     else:
         body, arrays = (vectors.dot, [a, b]) if name == "dot" else (vectors.total, [a])
-        arguments = [(x, DOUBLE) for x in arrays]
-        (number,) = emit_sweep(builder, body.formula, _field(builder, code, "n"), arguments)
+        (number,) = emit_sweep(builder, body.formula, n, [(x, DOUBLE) for x in arrays])
     Cursor(builder, out, DOUBLE).set(splat(builder, number))
 
 
@@ -108,7 +120,7 @@ def run_formulas(context: Any, code: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         # An unused vector argument stops LLVM from clearing the vector registers at every jump.
         kind, module = ir.FunctionType(values[0].type, [values[0].type, VECTOR]), builder.module
-        names = [*FORMULAS, *_SINGLE, "other"]
+        names = [*FORMULAS, *_SINGLE, *SHORT.values(), "other"]
         handlers = {name: ir.Function(module, kind, f"run.{name}") for name in names}
         entries = [handlers.get(name, handlers["other"]) for name in ("other", *Op.__members__)]
         table = ir.GlobalVariable(module, ir.ArrayType(kind.as_pointer(), len(entries)), "handlers")
@@ -125,10 +137,8 @@ def run_formulas(context: Any, code: Any) -> Any:
             if name == "other":
                 body.ret(here)
                 continue
-            if name in _SINGLE:
-                _emit_single(body, here, name)
-            else:
-                _emit_loop(body, here, FORMULAS[name])
+            op = name.removeprefix("short_")
+            (_emit_single if op in _SINGLE else _emit_formula)(body, here, op, op != name)
             body.ret(dispatch(body, body.gep(here, [INT64(FIELDS)]), unused, "musttail"))
         return dispatch(builder, values[0], VECTOR([0.0] * WIDTH), False)
 

@@ -68,15 +68,20 @@ def brief_kernel(function: Callable[..., Any]) -> Any:
     return kernel(function, nogil=False)
 
 
-def inner(function: Callable[..., Any]) -> Any:
+def inner(function: Callable[..., Any], inline: bool = False) -> Any:
     """A function that only kernels call. It allocates nothing, so it counts no references."""
-    dispatcher = _njit(no_cpython_wrapper=True, _nrt=False)(function)
+    dispatcher = _njit(no_cpython_wrapper=True, _nrt=False, forceinline=inline)(function)
     template = dispatcher.get_call_template
     # numba would compile it again for each constant that it is called with.
     dispatcher.get_call_template = lambda args, named: template(
         [numba.types.unliteral(kind) for kind in args], named
     )
     return dispatcher
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """An `inner` function of a hot loop, whose many arguments would cost more than its work."""
+    return inner(function, inline=True)
 
 
 def shared(function: Callable[..., Any], signature: Any) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from foerster.engine import graph
 from foerster.engine.formulas import FORMULAS
 from foerster.engine.graph import Node
-from foerster.engine.instructions import ADDRESSES, FIELDS, Instruction, Op
+from foerster.engine.instructions import ADDRESSES, FIELDS, SHORT, Instruction, Op
 from foerster.engine.interpreter import Clock, Handle, interpreter, map_rows
 from foerster.engine.lanes import WIDTH
 from foerster.engine.memory import address_of, aligned_zeros, padded, require_memory, room_for
@@ -23,7 +23,7 @@ from foerster.engine.plan import ELEMENTWISE, Step, plan
 C_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _OPCODES = {op.name: int(op) for op in Op}
 _NANOSECONDS = {  # for each element
-    int(op): 0.7 if Op.exp <= op < Op.stop or Op.take <= op < Op.matmul else 0.1 for op in Op
+    op.name: 0.7 if Op.exp <= op < Op.stop or Op.take <= op < Op.matmul else 0.1 for op in Op
 }
 _POOL = 1 << 48  # places from here on are in the pool of constants, which threads share
 
@@ -129,9 +129,9 @@ class _Assembler:
     def emit(
         self, op: str, out: int = 0, *places: int, n: int = 0, i: int = 0, j: int = 0, k: int = 0
     ) -> None:
-        opcode = _OPCODES[op]
+        opcode = _OPCODES[SHORT.get(op, op) if 0 < n <= WIDTH else op]
         self.code += opcode, out, *(*places, 0, 0, 0)[:3], n, i, j, k
-        self.cost += 2 + _NANOSECONDS[opcode] * n * (i * j if op == "matmul" else 1)
+        self.cost += 2 + _NANOSECONDS[op] * n * (i * j if op == "matmul" else 1)
 
     @property
     def line(self) -> int:

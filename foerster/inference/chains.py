@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -110,7 +111,7 @@ class ChainMethod(Method):
             ]
         else:
             states = [{key: np.array(x) for key, x in state.items()} for state in earlier.states]
-        results = Results(job, states, draws, earlier)
+        results = Results(job, joint, states, draws, earlier)
         try:
             if run.executor is None:
                 _run_on_threads(job, results, run)
@@ -118,14 +119,14 @@ class ChainMethod(Method):
                 from foerster.inference.remote import run_chains
 
                 run_chains(job, results, run)
-            posterior = results.posterior(joint, run)
+            posterior = results.posterior()
             assert posterior is not None
             posterior.verdict  # noqa: B018, cached here so that Ctrl-C during it loses nothing
         except KeyboardInterrupt:
-            raise monitor.interrupt(*_kept(results.posterior(joint, run))) from None
+            raise monitor.interrupt(*_kept(results.posterior())) from None
         except Exception as error:
             if run.executor is not None and any(results.done):
-                error.add_note(monitor.keep(*_kept(results.posterior(joint, run))))
+                error.add_note(monitor.keep(*_kept(results.posterior())))
             raise
         return posterior
 
@@ -164,10 +165,10 @@ class Results:
     """The draws of all chains. A row holds θ, until it is turned in place into natural values."""
 
     def __init__(
-        self, job: Job, states: list[State], draws: int, earlier: Posterior | None
+        self, job: Job, joint: Joint, states: list[State], draws: int, earlier: Posterior | None
     ) -> None:
         self.job, self.states, self.draws, self.earlier = job, states, draws, earlier
-        self.first = earlier.draws if earlier else 0
+        self.joint, self.first = joint, earlier.draws if earlier else 0
         shape = (len(states), self.first + draws)
         width, stat_count = (
             max(job.density.input_size, job.values.output_size),
@@ -183,7 +184,8 @@ class Results:
             memory[split:].reshape(*shape, -1),
         )
         self.done = [0] * len(states)
-        self._assembly: Future[Posterior | None] | None = None
+        self._assembled: list[Posterior | None] = []
+        self._assembling = threading.Lock()
 
     def progress(self, run: Run) -> monitor.Progress:
         total, label = len(self.states) * self.draws, type(self.job.method).__name__
@@ -193,14 +195,20 @@ class Results:
         start = self.first + self.done[index]
         return self.rows[index, start:], self.stats[index, start:]
 
-    def posterior(self, joint: Joint, run: Run) -> Posterior | None:
-        """The draws so far. A thread converts the rows, so that Ctrl-C cannot cut that short."""
-        if self._assembly is None:
-            with ThreadPoolExecutor(1) as pool:
-                self._assembly = pool.submit(self._assemble, joint, run)
-        return self._assembly.result()
+    def assemble(self) -> None:
+        """Convert the rows, once. On any thread but the main one, Ctrl-C cannot cut that short."""
+        with self._assembling:
+            if not self._assembled:
+                self._assembled.append(self._assemble())
 
-    def _assemble(self, joint: Joint, run: Run) -> Posterior | None:
+    def posterior(self) -> Posterior | None:
+        """The draws so far."""
+        if not self._assembled:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(self.assemble).result()
+        return self._assembled[0]
+
+    def _assemble(self) -> Posterior | None:
         """After a stop, every chain cut to the shortest, unless leaving some out keeps far more."""
         lengths = [self.first + done for done in self.done]
         length = max(lengths, key=lambda least: least * sum(n >= least for n in lengths))
@@ -225,9 +233,9 @@ class Results:
             for column, name in enumerate(method.stat_names)
         }
         return Posterior(
-            rows[..., : self.job.values.output_size], layout_of(joint.values, joint.trace), named,
+            rows[..., : self.job.values.output_size], layout_of(self.joint.values, self.joint.trace), named,
             replace(method, draws=length, chains=len(kept)),  # type: ignore[type-var]
-            run.seed, joint.trace, [self.states[index] for index in kept], partial=not is_whole,
+            self.job.seed, self.joint.trace, [self.states[index] for index in kept], not is_whole,
         )  # fmt: skip
 
     def _rewind(self, index: int, length: int, extra: int) -> None:
@@ -277,6 +285,8 @@ def _run_on_threads(job: Job, results: Results, run: Run) -> None:
             running[index] = job.chain(state, signals[index])
             results.done[index] = job.run(running[index], state, *results.unfilled(index))
             del running[index]
+            if min(results.done) == results.draws:
+                results.assemble()
 
     def tick() -> None:
         for chain in running.copy().values():

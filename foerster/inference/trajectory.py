@@ -12,7 +12,7 @@ import numpy as np
 from foerster.engine import scalars
 from foerster.engine.heap import Matrix, buffer, lay_out, matrix_size, open_heap, row, zeros
 from foerster.engine.interpreter import Handle, run
-from foerster.engine.jit import inner, kernel
+from foerster.engine.jit import inlined, inner, kernel
 from foerster.engine.lanes import WIDTH, Cursor, Lanes, fma, sweep
 from foerster.engine.matrices import add_rows, dot_rows
 from foerster.engine.memory import Pointer, at, doubles, integers, pointer
@@ -171,15 +171,26 @@ def _merge(
     return whole * a, whole * d, early * a, early * c, late * b, late * d
 
 
-@inner
-def _turns(n: int, total: Pointer, old: Span, new: Span) -> bool:
+@sweep
+def _merge_leaves(total: Cursor, old: Cursor, new: Cursor) -> tuple[Lanes, Lanes]:
+    """For two single steps the three checks are one."""
+    a, b = old.get(), new.get()
+    total.set(a + b)
+    return (a + b) * a, (a + b) * b
+
+
+@inlined
+def _turns(n: int, total: Pointer, old: Span, new: Span, are_leaves: bool) -> bool:
+    if are_leaves:
+        a, b = _merge_leaves(n, total, old.first, new.first)
+        return not (a > 0) & (b > 0)
     a, b, c, d, e, f = _merge(
         n, total, old.first, old.last, old.total, new.first, new.last, new.total
     )
-    return not (a > 0 and b > 0 and c > 0 and d > 0 and e > 0 and f > 0)
+    return not (a > 0) & (b > 0) & (c > 0) & (d > 0) & (e > 0) & (f > 0)
 
 
-@inner
+@inlined
 def _mix(n: int, metric: Metric, out: Pointer, x: Pointer, weights: Pointer) -> None:
     """out = M x."""
     basis = metric.basis
@@ -214,7 +225,7 @@ def filter_rows(rows: np.ndarray, a: np.ndarray, c: np.ndarray, transposed: bool
         _filter(len(a), at(pointer(rows), i * len(a)), pointer(a), pointer(c), transposed)
 
 
-@inner
+@inlined
 def _evaluate(tape: Handle, metric: Metric, force: Pointer, scratch: Point) -> float:
     """The log density at the tape's input, and the force there."""
     n, result = tape.input_size, doubles(tape.output)
@@ -227,7 +238,7 @@ def _evaluate(tape: Handle, metric: Metric, force: Pointer, scratch: Point) -> f
     return result[n]
 
 
-@inner
+@inlined
 def _leapfrog(
     tape: Handle, metric: Metric, point: Point, step: float, scratch: Point
 ) -> tuple[float, float]:
@@ -282,6 +293,16 @@ def _transition(
             worst = max(worst, error)
             leaf_weight = exp(min(-error, 600.0))
             acceptance += min(leaf_weight, 1.0)
+            # Finished subtrees wait on a stack, a level each, like the digits of a binary counter.
+            new, level = Span(tip.momentum, tip.momentum, tip.momentum), 0
+            while leaf >> level & 1 and not ended:
+                old = _span(work, LEVELS + level)
+                ended = _turns(n, growing_total, old, new, level == 0)
+                new, level = Span(old.first, tip.momentum, growing_total), level + 1
+            if ended:
+                break
+            if level < depth:
+                _assign(n, _span(work, LEVELS + level), new)
             new_weight += leaf_weight
             # Each leaf replaces the candidate with chance weight / sum so far. One uniform tells
             # how far the sum must grow for that to happen next.
@@ -291,16 +312,6 @@ def _transition(
                 if leaf + 1 < 1 << depth:
                     threshold = new_weight / uniform(s.key0, s.key1, s.chain, iteration, asked)
                     asked += 1
-            # Finished subtrees wait on a stack, a level each, like the digits of a binary counter.
-            new, level = Span(tip.momentum, tip.momentum, tip.momentum), 0
-            while leaf >> level & 1 and not ended:
-                old = _span(work, LEVELS + level)
-                ended = _turns(n, growing_total, old, new)
-                new, level = Span(old.first, tip.momentum, growing_total), level + 1
-            if ended:
-                break
-            if level < depth:
-                _assign(n, _span(work, LEVELS + level), new)
         if ended:
             break
         depth += 1
@@ -310,7 +321,7 @@ def _transition(
             _assign(n, draw, candidate)
             lp, energy = new_lp, new_energy
         weight, asked = weight + new_weight, asked + 1
-        ended = _turns(n, whole.total, Span(far.momentum, whole.last, whole.total), new)
+        ended = _turns(n, whole.total, Span(far.momentum, whole.last, whole.total), new, depth == 1)
     diverged = 1.0 if worst == math.inf else 0.0
     return Stats(lp, energy, acceptance / steps, worst, step, float(steps), float(depth), diverged)
 

@@ -21,7 +21,7 @@ _KEYS = ("mean", "sd", "q5", "q50", "q95", "mcse", "mcse_sd", "ess_bulk", "ess_t
 _FEWEST_DRAWS = 4
 _CHUNK = 2**16  # numbers at a time: this bounds memory and keeps temporaries in cache
 _DIRECT_LAGS = 128  # about as costly as one FFT, which gives every lag
-_BATCHES = 10  # per half chain, in `screen`
+_BATCHES, _CENTRING = 10, 128  # in `screen`: batches per half chain, and draws behind the centre
 
 
 def in_chunks(
@@ -216,57 +216,57 @@ def efficiency(draws: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _batch_moments(address: int, draws: int, out: np.ndarray) -> None:
-    """For each half chain: its first draw, and then sums of the deviations from that.
+def _batch_moments(address: int, draws: int, centre: np.ndarray, out: np.ndarray) -> None:
+    """Sums over each half chain of the deviations from a rough centre.
 
-    They are the plain sum, the sum of squares, and that of each batch's squared sum over its size.
+    They are the plain sum, that of the sizes, that of the squares, and that of each batch's squared
+    sum over its length.
     """
     _, halves, k = out.shape
-    n = draws // 2
-    batches = min(n, _BATCHES)
+    n, total_draws = draws // 2, halves // 2 * draws
+    for draw in range(_CENTRING):
+        for column in range(k):
+            centre[column] += (
+                doubles(address)[draw * total_draws // _CENTRING * k + column] / _CENTRING
+            )
     for half in range(halves):
         first = at(doubles(address), (half // 2 * draws + half % 2 * (draws - n)) * k)
         middle = at(doubles(address), (half // 2 * draws + n) * k)
-        origin = at(pointer(out), half * k)
-        sums, squares = at(origin, halves * k), at(origin, 2 * halves * k)
-        batched = at(origin, 3 * halves * k)
-        for column in range(k):  # an odd split skips the middle draw, but a NaN there must show
-            origin[column] = first[column] + 0.0 * middle[column]
+        batches = min(n, _BATCHES)
         for batch in range(batches):
             start, end = batch * n // batches, (batch + 1) * n // batches
             for column in range(k):  # a batch's rows stay in cache while its columns go by
-                total = square = 0.0
+                # An odd split skips the middle draw, but a NaN there must show.
+                total, size, square = 0.0 * middle[column], 0.0, 0.0
                 for draw in range(start, end):
-                    deviation = first[draw * k + column] - origin[column]
-                    total, square = total + deviation, square + deviation * deviation
-                sums[column] += total
-                squares[column] += square
-                batched[column] += total * total / (end - start)
+                    x = first[draw * k + column] - pointer(centre)[column]
+                    total, size, square = total + x, size + abs(x), square + x * x
+                for moment, term in enumerate((total, size, square, total * total / (end - start))):
+                    out[moment, half, column] += term
 
 
 def screen(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A rough R-hat and ESS from one pass, to choose the columns that deserve `summarise`.
 
-    R-hat is the larger of plain split R-hat and the folded R-hat that normal draws with these
-    spreads would have: E|x| = sd·√(2/π) and Var|x| = sd²·(1 - 2/π). The ESS is from twenty batch
-    means a chain. With four chains it is noisy by a sixth and never far under 80, so compare it
-    with twice the ESS wanted. Both are NaN if half a chain is constant or a draw is not finite.
+    R-hat is the larger of split R-hat and folded R-hat, both without ranks. The ESS is from twenty
+    batch means a chain. With four chains it is noisy by a sixth and never far under 80, so compare
+    it with twice the ESS wanted. Both are NaN if half a chain is constant or a draw is not finite.
     """
     draws = np.ascontiguousarray(draws, dtype=np.float64)
     chains, length, k = draws.shape
     if length < _FEWEST_DRAWS or not draws.size:
         return np.full(k, np.nan), np.full(k, np.nan)
     halves, n = 2 * chains, length // 2
-    origins, sums, squares, batched = moments = np.zeros((4, halves, k))
-    _batch_moments(address_of(draws), length, moments)
+    moments = np.zeros((4, halves, k))
+    _batch_moments(address_of(draws), length, np.zeros(k), moments)
     with np.errstate(all="ignore"):
-        first, second = sums / n, squares / n
-        variances = second - first * first
-        within = np.where(variances.min(axis=0) > 0, variances.sum(axis=0) / halves, np.nan)
-        levels = np.array([origins + first, np.sqrt(variances * (2 / (math.pi - 2)))])
-        centres = levels.sum(axis=1, keepdims=True) / halves
-        between = ((levels - centres) ** 2).sum(axis=1) / (halves - 1)
-        r_hat = np.sqrt((between.max(axis=0) / within + 1) * (1 - 1 / n))
-        among_batches = (batched - sums * first).sum(axis=0) + n * (halves - 1) * between[0]
-        long_run = among_batches / (halves * min(n, _BATCHES) - 1)
-        return r_hat, halves * n * (within + between[0]) / long_run
+        moments /= n
+        means, (squares, batched) = moments[:2], moments[2:]
+        variances = squares - means * means
+        moves = np.logical_and.reduce(variances[0] > 1e-10 * squares)
+        within = np.where(moves, np.add.reduce(variances, 1) / halves, np.nan)
+        centres = np.add.reduce(means, 1, keepdims=True) / halves
+        between = np.add.reduce((means - centres) ** 2, 1) / (halves - 1)
+        r_hat = np.sqrt((np.fmax(*between / within) + 1) * (1 - 1 / n))
+        among_batches = np.add.reduce(batched) / halves - centres[0, 0] ** 2
+        return r_hat, (halves * min(n, _BATCHES) - 1) * (within[0] + between[0]) / among_batches
