@@ -16,6 +16,7 @@ from foerster.options import cores, require_count
 from foerster.posterior.filtered import FilterPosterior
 
 _SLICE = 4e7  # nanoseconds of the tape's cost between looks at the progress bar and at Ctrl-C
+_WORTH_WAKING = 3e5  # nanoseconds of it, too
 _PER_THREAD = 2048  # with fewer particles, sharing each step costs what it gains
 
 
@@ -77,10 +78,9 @@ def run_stages(particles: Particles, count: int, run: Run) -> None:
         done = 0
         for index, stage in enumerate(stages):
             rows, calls_out = stage.data(), bool(stage.tape.callouts)
-            threads = 1 if stage.tape.holds_gil else most
-            length = (
-                1 if calls_out else 1 + int(_SLICE / stage.tape.cost / len(particles.swarm.sums))
-            )
+            cost = stage.tape.cost * len(particles.swarm.sums)
+            threads = 1 if stage.tape.holds_gil or cost * len(rows) < _WORTH_WAKING else most
+            length = 1 if calls_out else 1 + int(_SLICE / cost)
             for start in range(0, len(rows), length):
                 some = rows[start : start + length]
                 with particles.atomically() if stage.scan else nullcontext():

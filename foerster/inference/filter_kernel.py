@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foerster.engine import atomics, vectors
+from foerster.engine import atomics, scalars
 from foerster.engine.elementary import ROUNDER
 from foerster.engine.interpreter import Handle, run, set_clock
 from foerster.engine.jit import inner, kernel
-from foerster.engine.lanes import Cursor, Lanes, sweep, where
+from foerster.engine.lanes import WIDTH, Cursor, Lanes, fma, sweep, where
 from foerster.engine.memory import Pointer, at, bits_of, doubles, pointer
-from foerster.engine.scalars import fma, log
+from foerster.engine.scalars import log
 from foerster.engine.vectors import copy, fill
 from foerster.inference.resampling import choose_ancestors, exponentiate, largest
 
@@ -30,10 +30,12 @@ VARIANCE, BASE, FEWEST, LOWEST, TOTALS = range(6, 11)
 PER_STEP, PER_VALUE = 3, 5
 _LEVELS = (0.05, 0.5, 0.95)
 # What the threads tell each other, a cache line apart: the passes over the blocks that have begun,
-# the blocks finished, the present pass's job, when to stop, and the tickets taken of each thread's
-# share. A job is the number of a step, or that of copying the ancestors.
-_LINE, _INHERIT = 8, -1
-_BEGUN, _FINISHED, _JOB, CLOSED, _TAKEN = range(0, 5 * _LINE, _LINE)
+# with the present one's job and step; the blocks finished; when to stop; and the tickets taken of
+# each thread's share.
+_LINE = 8
+_BEGUN, _FINISHED, CLOSED, _TAKEN = range(0, 4 * _LINE, _LINE)
+_JOB, _STEP = _BEGUN + 1, _BEGUN + 2
+_INHERIT, _MOVE, _BIN = range(3)
 BINS = 64
 _REACH = 4.5  # by Cantelli's inequality, the 5% and 95% quantiles lie within 4.36 sd of the mean
 _ENOUGH = 2000  # effective particles for a histogram
@@ -84,13 +86,6 @@ def _second_moment(weights: Cursor, x: Cursor, mean: Lanes) -> Lanes:
     return where(weights.get() > 0.0, weights.get() * (gap * gap), 0.0)
 
 
-@sweep
-def _find_bins(bins: Cursor, x: Cursor, low: Lanes, scale: Lanes) -> None:
-    place = (x.get() - low) * scale - 0.5
-    place = where(place > 0.0, place, 0.0)
-    bins.set((where(place < BINS - 1.0, place, BINS - 1.0) + ROUNDER).reinterpret() & BINS - 1)
-
-
 @inner
 def _row(s: Swarm, row: int, start: int) -> Pointer:
     return at(pointer(s.store), row * s.store.shape[1] + start)
@@ -108,8 +103,8 @@ def _concentration(n: int, labels: Pointer, weights: Pointer, total: float) -> f
     squares = run * run
     for i in range(1, n):  # products, where choices would be branches that nobody can predict
         kin, before = 1.0 * (labels[i] == labels[i - 1]), run
-        run = fma(kin, before, weights[i])
-        squares += weights[i] * fma(kin, before, run)
+        run = scalars.fma(kin, before, weights[i])
+        squares += weights[i] * scalars.fma(kin, before, run)
     return squares / (total * total)
 
 
@@ -174,7 +169,7 @@ def _weigh(s: Swarm, wiring: Wiring, block: int, shift: float) -> None:
 
 
 @inner
-def _move(tape: Handle, s: Swarm, wiring: Wiring, block: int) -> None:
+def _move(tape: Handle, s: Swarm, wiring: Wiring, block: int, data: Pointer) -> None:
     """The tape's output is each particle's log weight increment, and then its new values."""
     start, lanes = block * s.lanes, s.lanes
     source, result = doubles(tape.input), doubles(tape.output)
@@ -184,6 +179,8 @@ def _move(tape: Handle, s: Swarm, wiring: Wiring, block: int) -> None:
         fill(lanes, _row(s, LOG_WEIGHT, start), 0.0)
     for k in range(len(wiring.reads)):
         copy(lanes, at(source, k * lanes), _row(s, wiring.reads[k], start))
+    for column in range(tape.input_size - len(wiring.reads) * lanes):
+        source[len(wiring.reads) * lanes + column] = data[column]
     set_clock(tape, s.key0, s.key1, int(s.totals[TICK]), block)
     run(tape)
     for k in range(len(wiring.writes)):
@@ -201,34 +198,63 @@ def _over_blocks(s: Swarm, column: int) -> float:
 
 
 @inner
-def _describe(s: Swarm, x: Pointer, k: int, out: Pointer) -> None:
-    """The mean and sd of one watched value, and its quantiles from a histogram."""
+def _describe(s: Swarm, k: int, out: Pointer) -> None:
+    """The mean and sd of one watched value."""
     mean, squares, total = 0.0, _over_blocks(s, 2 * k + 3), s.totals[TOTAL]
     for block in range(len(s.sums)):
         mean += s.sums[block, 0] / total * s.sums[block, 2 * k + 2]
     for block in range(len(s.sums)):
         gap = s.sums[block, 2 * k + 2] - mean
         squares += s.sums[block, 0] * gap * gap
-    sd = math.sqrt(squares / total)
-    out[0], out[1], out[2], out[3], out[4] = mean, sd, mean, mean, mean
-    if not 0 < sd < math.inf:
-        return
-    weights, bins, width = _row(s, WEIGHT, 0), pointer(s.scratch), 2 * _REACH * sd / BINS
-    low, scale = mean - _REACH * sd, 1 / width
-    fill(BINS, bins, 0.0)
-    stride, places = max(1, int(s.totals[ESS] / _ENOUGH)), pointer(s.ancestors)
-    if stride == 1:
-        _find_bins(s.size, places, x, low, scale)
-    for i in range(0, s.size if stride > 1 else 0, stride):
-        _find_bins(1, at(places, i), at(x, i), low, scale)
-    for i in range(0, s.size, stride):
-        bins[places[i]] += weights[i]
-    mass = vectors.total(BINS, bins)
-    below, b = 0.0, 0
+    out[0], out[1] = mean, math.sqrt(squares / total)
+
+
+@sweep
+def _find_bins(
+    bins: Cursor, x: Cursor, mean: Lanes, sd: Lanes, weights: Cursor, unit: Lanes
+) -> None:
+    """Each particle's bin in the low bits, under its weight as a whole number of units."""
+    place = fma(x.get() - mean, BINS / (2 * _REACH) / sd, (BINS - 1) / 2)
+    place = where(place > 0.0, place, 0.0)
+    place = where(place < BINS - 1.0, place, BINS - 1.0) + ROUNDER
+    units = fma(weights.get(), unit, 2.0**52).reinterpret()
+    bins.set(units << 12 | place.reinterpret() & BINS - 1)
+
+
+@inner
+def _bin(s: Swarm, wiring: Wiring, block: int, summary: Pointer, bins: Pointer) -> None:
+    """Add a block to one thread's histograms. Whole numbers add up the same in any order."""
+    start, stride = block * s.lanes, max(1, int(s.totals[ESS] / _ENOUGH))
+    stride = stride if stride < WIDTH else stride & -WIDTH
+    n, weights = min(s.lanes, s.size - start), _row(s, WEIGHT, start)
+    places, unit = at(pointer(s.ancestors), start), 2.0**48 / s.totals[TOTAL]
+    for k in range(len(wiring.watched)):
+        x, own = _row(s, wiring.watched[k], start), at(bins, k * BINS)
+        mean, sd = summary[PER_STEP + PER_VALUE * k], summary[PER_STEP + PER_VALUE * k + 1]
+        for i in range(0, n, max(stride, WIDTH)):
+            _find_bins(1, at(places, i), at(x, i), mean, sd, at(weights, i), unit)
+        for i in range(0, n, stride):
+            own[places[i] & BINS - 1] += places[i] >> 12
+
+
+@inner
+def _quantiles(bins: np.ndarray, k: int, out: Pointer) -> None:
+    """Interpolate in the sum of the threads' histograms, and empty them."""
+    mean, sd, whole, mass = out[0], out[1], at(pointer(bins), k * BINS), 0
+    for thread in range(1, len(bins)):
+        for b in range(BINS):
+            whole[b] += bins[thread, k, b]
+            bins[thread, k, b] = 0
+    for b in range(BINS):
+        mass += whole[b]
+    below, b = 0, 0
     for q in range(len(_LEVELS)):
-        while b < BINS - 1 and below + bins[b] < _LEVELS[q] * mass:
-            below, b = below + bins[b], b + 1
-        out[2 + q] = low + width * (b + (_LEVELS[q] * mass - below) / bins[b])
+        while b < BINS - 1 and below + whole[b] < _LEVELS[q] * mass:
+            below, b = below + whole[b], b + 1
+        place = b + (_LEVELS[q] * mass - below) / whole[b]
+        out[2 + q] = mean + sd * _REACH * (2 * place / BINS - 1) if 0 < sd < math.inf else mean
+    for b in range(BINS):
+        whole[b] = 0
 
 
 @inner
@@ -246,23 +272,34 @@ def _summarise(s: Swarm, wiring: Wiring, out: Pointer) -> bool:
     out[1] = totals[NORM] = shift + log(total)
     out[2] = totals[RESAMPLED]
     for k in range(len(wiring.watched)):
-        place = PER_STEP + PER_VALUE * k
-        _describe(s, _row(s, wiring.watched[k], 0), k, at(out, place))
+        _describe(s, k, at(out, PER_STEP + PER_VALUE * k))
     totals[EVIDENCE] += out[1]
     totals[LOWEST] = min(totals[LOWEST], out[0])
     totals[TICK] += 1
     return True
 
 
+class Task(NamedTuple):
+    """A step for each of `rows`, with a row of `history`, and what the threads share."""
+
+    rows: np.ndarray
+    history: np.ndarray
+    board: np.ndarray
+    bins: np.ndarray  # for each thread, a histogram of each watched value
+
+    @classmethod
+    def of(cls, rows: np.ndarray, history: np.ndarray, wiring: Wiring, threads: int) -> "Task":
+        board = np.zeros(_TAKEN + threads * _LINE, np.int64)
+        return cls(rows, history, board, np.zeros((threads, len(wiring.watched), BINS), np.int64))
+
+
 @inner
-def _take_blocks(
-    tape: Handle, s: Swarm, wiring: Wiring, rows: np.ndarray, board: Pointer, own: int, threads: int
-) -> None:
+def _take_blocks(tape: Handle, s: Swarm, wiring: Wiring, task: Task, own: int) -> None:
     """Work on the blocks on offer: first this thread's share, which its cache holds, then others'.
 
     A share's tickets are numbered on through all the passes.
     """
-    data, finished = at(doubles(tape.input), len(wiring.reads) * s.lanes), 0
+    board, threads, finished = pointer(task.board), len(task.bins), 0
     passes = atomics.read(at(board, _BEGUN))
     for turn in range(threads):
         share = (own + turn) % threads
@@ -274,47 +311,54 @@ def _take_blocks(
                 break
             if not atomics.claim(taken, ticket):
                 continue
+            block, step = first + ticket % length, board[_STEP]
             if board[_JOB] == _INHERIT:
-                _inherit(s, wiring, first + ticket % length)
+                _inherit(s, wiring, block)
+            elif board[_JOB] == _MOVE:
+                _move(tape, s, wiring, block, at(pointer(task.rows), step * task.rows.shape[1]))
             else:
-                for column in range(rows.shape[1]):
-                    data[column] = rows[board[_JOB], column]
-                _move(tape, s, wiring, first + ticket % length)
+                bins = at(pointer(task.bins), own * len(wiring.watched) * BINS)
+                _bin(
+                    s, wiring, block, at(pointer(task.history), step * task.history.shape[1]), bins
+                )
             finished += 1
     if finished:
         atomics.add(at(board, _FINISHED), finished)
 
 
-def notices(threads: int) -> np.ndarray:
-    return np.zeros(_TAKEN + threads * _LINE, np.int64)
+@inner
+def _make_pass(tape: Handle, s: Swarm, wiring: Wiring, task: Task, job: int) -> None:
+    board = pointer(task.board)
+    board[_JOB] = job
+    due = (atomics.add(at(board, _BEGUN), 1) + 1) * len(s.sums)
+    _take_blocks(tape, s, wiring, task, 0)
+    while atomics.read(at(board, _FINISHED)) < due:
+        pass
 
 
 @kernel
-def advance(
-    tape: Handle, s: Swarm, wiring: Wiring, rows: np.ndarray, history: np.ndarray,
-    notices: np.ndarray, own: int,
-) -> int:  # fmt: skip
-    """Take a step for each row, and return how many left any weight.
+def advance(tape: Handle, s: Swarm, wiring: Wiring, task: Task, own: int) -> int:
+    """Take the task's steps, and return how many left any weight.
 
-    Thread 0 leads. Any others only take blocks, until `notices[CLOSED]` is set. They spin between
+    Thread 0 leads. Any others only take blocks, until `task.board[CLOSED]` is set. They spin between
     passes, since waking a thread takes as long as moving tens of thousands of particles.
     """
-    board, threads = pointer(notices), (len(notices) - _TAKEN) // _LINE
+    board, seen = pointer(task.board), 0
     while own and not atomics.read(at(board, CLOSED)):
-        _take_blocks(tape, s, wiring, rows, board, own, threads)
-    for step in range(0 if own else len(rows)):
+        if atomics.read(at(board, _BEGUN)) > seen:
+            seen = atomics.read(at(board, _BEGUN))
+            _take_blocks(tape, s, wiring, task, own)
+    for step in range(0 if own else len(task.rows)):
+        board[_STEP], summary = step, at(pointer(task.history), step * task.history.shape[1])
         s.totals[RESAMPLED] = wiring.may_resample and s.totals[ESS] < s.least_ess
-        for job in (_INHERIT, step):
-            if job == _INHERIT and not s.totals[RESAMPLED]:
-                continue
-            if job == _INHERIT:
-                _choose(s)
-            elif s.totals[RESAMPLED]:
-                _relabel(s, wiring)
-            board[_JOB] = job
-            due = (atomics.add(at(board, _BEGUN), 1) + 1) * len(s.sums)
-            while atomics.read(at(board, _FINISHED)) < due:
-                _take_blocks(tape, s, wiring, rows, board, own, threads)
-        if not _summarise(s, wiring, at(pointer(history), step * history.shape[1])):
+        if s.totals[RESAMPLED]:
+            _choose(s)
+            _make_pass(tape, s, wiring, task, _INHERIT)
+            _relabel(s, wiring)
+        _make_pass(tape, s, wiring, task, _MOVE)
+        if not _summarise(s, wiring, summary):
             return step
-    return len(rows)
+        _make_pass(tape, s, wiring, task, _BIN)
+        for k in range(len(wiring.watched)):
+            _quantiles(task.bins, k, at(summary, PER_STEP + PER_VALUE * k))
+    return len(task.rows)

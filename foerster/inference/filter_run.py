@@ -54,7 +54,7 @@ class Particles:
             np.zeros((blocks, 2 + 2 * max(watched))),
             np.zeros(width + SPARE, np.int64),
             aligned_zeros(program.height * width),
-            aligned_zeros(width + SPARE + kernel.BINS),
+            aligned_zeros(width + SPARE),
             count, lanes, *stream_key(seed, "filter"), scheme_number(method.resampling),
             math.inf if method.threshold == 1 else float(method.threshold * count),
             float(round(count ** (2 / 3))),
@@ -92,14 +92,14 @@ class Particles:
             grown = np.empty((2 * start + len(rows), self.logs[index].shape[1]))
             grown[:start], self.logs[index] = self.logs[index][:start], grown
         log, machines = self.logs[index][start:], self._machines[1]
-        notices = kernel.notices(threads)
-        job, helpers = (s, stage.wiring, rows, log, notices), []
+        task = kernel.Task.of(rows, log, stage.wiring, threads)
+        job, helpers = (s, stage.wiring, task), []
         try:
             for thread in range(1, threads):
                 helpers.append(pool.submit(advance, machines[thread].handle, *job, thread))
             taken = advance(machines[0].handle, *job, 0)
         finally:
-            notices[kernel.CLOSED] = 1
+            task.board[kernel.CLOSED] = 1
             for helper in helpers:
                 helper.result()
         for machine in machines:
