@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -58,12 +58,24 @@ class TracingError(TypeError):
     """Something that needs a latent's value while the model is being traced."""
 
 
-class Source(NamedTuple):
-    """Where a "data" node came from. `raw` is as given, and NaN stands in where `mask` is set."""
+class Source:
+    """Where a "data" node came from. NaN stands in for `raw` where `mask` is set.
 
-    name: str
-    raw: np.ndarray
-    mask: np.ndarray | None
+    It becomes doubles only when a formula reads it, as none does a column of labels.
+    """
+
+    def __init__(self, name: str, raw: np.ndarray, mask: np.ndarray | None) -> None:
+        self.name, self.mask, self._dtype, self._held = name, mask, raw.dtype, raw
+        if raw.dtype.kind in "iu" and raw.size > 1024 and raw.min() >= 0:
+            self._held = raw.astype(np.min_scalar_type(raw.max()))
+
+    @property
+    def raw(self) -> np.ndarray:
+        return self._held.astype(self._dtype, copy=False)
+
+    def numbers(self) -> np.ndarray:
+        numbers = np.asarray(self._held, np.float64, order="C")
+        return numbers if self.mask is None else np.where(self.mask, np.nan, numbers)
 
 
 def require_operations(count: int) -> None:
@@ -362,10 +374,8 @@ def on_host(name: str, function: Callable[..., Any], args: Any, options: dict[st
 
 def data(name: str, raw: np.ndarray, mask: np.ndarray | None = None) -> Array:
     """Numbers as a known array that remembers the argument it came from."""
-    numbers = np.asarray(raw, np.float64, order="C")
-    if mask is not None:
-        numbers = np.where(mask, np.nan, numbers)
-    node = graph.with_value("data", numbers, attr=Source(name, raw, mask))
+    node = Node("data", (), raw.shape, Source(name, raw, mask))
+    node.known = True
     return Array(node, raw.dtype.kind.replace("u", "i"))
 
 

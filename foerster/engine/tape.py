@@ -120,7 +120,6 @@ class _Assembler:
     def __init__(self) -> None:
         self.code: list[int] = []
         self.callouts: dict[int, Callout] = {}
-        self.constants: list[tuple[int, np.ndarray]] = []
         self.pooled: dict[tuple[Node, bool], int] = {}
         self.free: dict[int, list[int]] = defaultdict(list)
         self.arena_size = self.pool_size = self.noises = 0
@@ -150,10 +149,8 @@ class _Assembler:
 
     def pool(self, node: Node, as_index: bool = False) -> int:
         if (node, as_index) not in self.pooled:
-            array = value(node).astype(np.int64).view(np.float64) if as_index else value(node)
-            self.constants.append((self.pool_size, array))
             self.pooled[node, as_index] = _POOL + self.pool_size
-            self.pool_size += padded(array.size) + WIDTH * (array.size != 1)
+            self.pool_size += padded(node.size) + WIDTH * (node.size != 1)
         return self.pooled[node, as_index]
 
     def assemble(self, outputs: Sequence[Node], inputs: dict[Node, int]) -> list[int]:
@@ -284,11 +281,12 @@ def lower(source: Node, output: Node) -> Tape:
     assembler.emit("stop")
     require_memory(assembler.arena_size + assembler.pool_size, "The model's arrays")
     constants = aligned_zeros(assembler.pool_size + WIDTH)
-    for start, array in assembler.constants:
-        if array.size == 1:
-            constants[start : start + WIDTH] = array.item()
+    for (node, as_index), place_in_pool in assembler.pooled.items():
+        pool, start = constants.view(np.int64) if as_index else constants, place_in_pool - _POOL
+        if node.size == 1:
+            pool[start : start + WIDTH] = value(node).item()
         else:
-            constants[start : start + array.size].reshape(array.shape)[...] = array
+            pool[start : start + node.size].reshape(node.shape)[...] = value(node)
     code = np.array(assembler.code, np.int64).reshape(-1, FIELDS)
     sizes = assembler.arena_size, source.size, place, output.size
     return Tape(code, constants, *sizes, assembler.callouts, assembler.cost)
@@ -316,6 +314,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
         x.reshape(node.attr[0], 1, node.attr[2]), node.attr
     ),
     "take": _take,
+    "data": lambda node: node.attr.numbers(),
 }
 
 

@@ -232,10 +232,11 @@ class Results:
             name: stats[..., column].astype(_WHOLE_STATS.get(name, np.float64), copy=False)
             for column, name in enumerate(method.stat_names)
         }
+        trace, states = self.joint.trace, [self.states[index] for index in kept]
         return Posterior(
-            rows[..., : self.job.values.output_size], layout_of(self.joint.values, self.joint.trace), named,
+            rows[..., : self.job.values.output_size], layout_of(self.joint.values, trace), named,
             replace(method, draws=length, chains=len(kept)),  # type: ignore[type-var]
-            self.job.seed, self.joint.trace, [self.states[index] for index in kept], not is_whole,
+            self.job.seed, trace, states, partial=not is_whole,
         )  # fmt: skip
 
     def _rewind(self, index: int, length: int, extra: int) -> None:

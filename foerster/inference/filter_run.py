@@ -15,10 +15,27 @@ from foerster.engine.lanes import WIDTH
 from foerster.engine.memory import aligned_zeros, padded, require_memory
 from foerster.engine.random import stream_key
 from foerster.engine.tape import Machine, lower, value
-from foerster.inference import filter_kernel as kernel
-from foerster.inference.filter_kernel import NEWER, OLDER, WEIGHT, Swarm, advance
+from foerster.inference.filter_kernel import CLOSED, Task, advance
 from foerster.inference.filter_stages import Program
+from foerster.inference.filter_summary import PER_STEP, PER_VALUE
 from foerster.inference.resampling import SPARE, resample, scheme_number
+from foerster.inference.swarm import (
+    BASE,
+    ESS,
+    EVIDENCE,
+    FEWEST,
+    LOG_WEIGHT,
+    LOWEST,
+    NEWER,
+    NORM,
+    OLDER,
+    TICK,
+    TOTAL,
+    TOTALS,
+    VARIANCE,
+    WEIGHT,
+    Swarm,
+)
 from foerster.model.trace import Trace, site_name
 from foerster.posterior.filtered import FilterPosterior
 from foerster.posterior.forecast import present
@@ -50,7 +67,7 @@ class Particles:
         watched = [len(stage.wiring.watched) for stage in program.stages]
         self.swarm = s = Swarm(
             aligned_zeros(program.height * width).reshape(-1, width),
-            np.zeros(kernel.TOTALS),
+            np.zeros(TOTALS),
             np.zeros((blocks, 2 + 2 * max(watched))),
             np.zeros(width + SPARE, np.int64),
             aligned_zeros(program.height * width),
@@ -61,11 +78,11 @@ class Particles:
         )  # fmt: skip
         s.store[WEIGHT] = 1.0
         s.store[OLDER] = s.store[NEWER] = np.arange(width)
-        for total in (kernel.TOTAL, kernel.ESS, kernel.FEWEST, kernel.LOWEST):
+        for total in (TOTAL, ESS, FEWEST, LOWEST):
             s.totals[total] = count
-        s.totals[kernel.BASE] = 1 / count
-        s.totals[kernel.NORM] = value(graph.apply("log", count))
-        self.logs = [np.empty((0, kernel.PER_STEP + kernel.PER_VALUE * n)) for n in watched]
+        s.totals[BASE] = 1 / count
+        s.totals[NORM] = value(graph.apply("log", count))
+        self.logs = [np.empty((0, PER_STEP + PER_VALUE * n)) for n in watched]
         self.done = [0] * len(watched)
         self.from_fit = False  # whether the particles began as a posterior's draws
         self._machines: tuple[int, list[Machine]] = -1, []
@@ -92,14 +109,14 @@ class Particles:
             grown = np.empty((2 * start + len(rows), self.logs[index].shape[1]))
             grown[:start], self.logs[index] = self.logs[index][:start], grown
         log, machines = self.logs[index][start:], self._machines[1]
-        task = kernel.Task.of(rows, log, stage.wiring, threads)
+        task = Task.of(rows, log, stage.wiring, threads)
         job, helpers = (s, stage.wiring, task), []
         try:
             for thread in range(1, threads):
                 helpers.append(pool.submit(advance, machines[thread].handle, *job, thread))
             taken = advance(machines[0].handle, *job, 0)
         finally:
-            task.board[kernel.CLOSED] = 1
+            task.board[CLOSED] = 1
             for helper in helpers:
                 helper.result()
         for machine in machines:
@@ -108,7 +125,7 @@ class Particles:
         if taken < len(rows):
             raise ValueError(self._explain(index))
         if stage.static:
-            self._refuse_collapse(s.totals[kernel.FEWEST])
+            self._refuse_collapse(s.totals[FEWEST])
 
     @property
     def steps(self) -> int:
@@ -118,7 +135,7 @@ class Particles:
         stage, s = self.program.stages[index], self.swarm
         sites = ", ".join(repr(site.name) for site in stage.outcomes) or ", ".join(stage.watched)
         place = f"step {self.steps} ({f'row {self.done[index]} of the scan, ' * bool(stage.scan)}"
-        if (s.store[kernel.LOG_WEIGHT, : s.size] == math.inf).any():
+        if (s.store[LOG_WEIGHT, : s.size] == math.inf).any():
             return f"A particle has infinite weight at {place}site {sites}). Check that density."
         return (
             f"Every particle has weight zero at {place}site {sites}): no particle could have made "
@@ -167,8 +184,8 @@ class Particles:
                 s.store[program.places[x.node]] = steps[chosen, -1].T
         s.store[program.rows_of(stage.live)] = lower(row, live).map(draws[chosen]).T
         s.store[OLDER], s.store[NEWER] = np.unique(families[chosen], return_inverse=True)[1], places
-        s.totals[kernel.BASE] = concentration(s.store[OLDER, : s.size], np.ones(s.size))
-        s.totals[kernel.TICK] = len(program.stages) + sum(x.length for x in program.series.scans)
+        s.totals[BASE] = concentration(s.store[OLDER, : s.size], np.ones(s.size))
+        s.totals[TICK] = len(program.stages) + sum(x.length for x in program.series.scans)
         self.from_fit = True
 
     def state(self) -> dict[str, Any]:
@@ -210,19 +227,19 @@ class Particles:
             if not self.done[index]:
                 self.run(index, program.stages[index].data())
         weights, older, newer = (s.store[k, : s.size] for k in (WEIGHT, OLDER, NEWER))
-        crowding, fewest = concentration(older, weights), s.totals[kernel.FEWEST]
+        crowding, fewest = concentration(older, weights), s.totals[FEWEST]
         if any(stage.static for stage in program.stages[program.last_scan or -1 :]):
             fewest = min(fewest, 1 / concentration(newer, weights))
             self._refuse_collapse(fewest)
         problems = self.thinning(fewest)
-        lowest = min(s.totals[kernel.LOWEST], 1 / crowding)
+        lowest = min(s.totals[LOWEST], 1 / crowding)
         if lowest < 5 and not problems:
             problems.append(
                 f"The weight fell on few particles (in effect {lowest:.0f}), so the errors are "
                 "unreliable. Find the step in post.history['ess']. Then use more particles, guide "
                 "that step's latent with proposal=, or allow for outliers."
             )
-        lost = (1 - min(s.totals[kernel.BASE], 0.95)) / (1 - min(crowding, 0.95))
+        lost = (1 - min(s.totals[BASE], 0.95)) / (1 - min(crowding, 0.95))
         chosen = resample(weights, s.size, "systematic", stream_key(self.seed, "last"), self.steps)
 
         def values(nodes: Any) -> np.ndarray:
@@ -234,8 +251,8 @@ class Particles:
                 n: x for n, x in held.items() if n not in program.stages[program.last_scan].watched
             }
         record = {
-            "log_evidence": float(s.totals[kernel.EVIDENCE]),
-            "log_evidence_se": math.sqrt(max(s.totals[kernel.VARIANCE] + math.log(lost), 0)),
+            "log_evidence": float(s.totals[EVIDENCE]),
+            "log_evidence_se": math.sqrt(max(s.totals[VARIANCE] + math.log(lost), 0)),
             "problems": problems,
             "filtered": self.history(),
             "carried": values(program.carried),

@@ -21,7 +21,7 @@ from foerster.engine.array import Array, as_array
 from foerster.engine.graph import Node, Shape
 from foerster.engine.tape import Tape, lower, value
 from foerster.engine.ufuncs import where
-from foerster.inference.filter_kernel import FIRST_VALUE, NEWER, OLDER, Wiring
+from foerster.inference.swarm import FIRST_VALUE, NEWER, OLDER, Wiring
 from foerster.model.series import Series, step_reads, used_rows
 from foerster.model.trace import Scan, Site, Trace
 from foerster.model.unfold import Records, Unfolding, parts

@@ -17,7 +17,7 @@ from foerster.engine.lanes import Cursor, fma, sweep
 from foerster.engine.linalg import add_combinations, add_products, diagonalise, orthonormalise
 from foerster.engine.memory import Pointer, at, pointer
 from foerster.engine.vectors import add, dot, fill, scaled
-from foerster.inference.trajectory import Preconditioner
+from foerster.inference.preconditioner import Preconditioner
 
 _BLOCK = 16
 _MIXING = 20.0  # nanoseconds that a step loses to any correction at all

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from foerster.engine.tape import Machine
-from foerster.inference.trajectory import filter_rows
+from foerster.inference.preconditioner import filter_rows
 
 _SHORTEST = 48
 NONE = np.empty((2, 0))

@@ -11,10 +11,10 @@ import numpy as np
 
 import foerster
 from foerster.engine.array import Array
-from foerster.inference import filter_kernel
 from foerster.inference.filter import ParticleFilter, run_stages
 from foerster.inference.filter_run import Particles
 from foerster.inference.method import Method, Run
+from foerster.inference.swarm import FEWEST
 from foerster.model.columns import Column, bind_rows, columns_of, joined, raw, with_values
 from foerster.model.feed import Feed
 from foerster.model.trace import Model, Site, Trace, as_model
@@ -170,7 +170,7 @@ class _Filtering(Stream):
         with particles.atomically():
             for start in range(0, len(rows), _ROWS_AT_ONCE):
                 particles.run(self._stage, rows[start : start + _ROWS_AT_ONCE])
-            thin = particles.thinning(particles.swarm.totals[filter_kernel.FEWEST])
+            thin = particles.thinning(particles.swarm.totals[FEWEST])
             if thin and not self._has_warned:
                 self._has_warned = True
                 warnings.warn(thin[0], InferenceWarning, stacklevel=4)

@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foerster.engine import scalars
-from foerster.engine.heap import Matrix, buffer, lay_out, matrix_size, open_heap, row, zeros
+from foerster.engine.heap import Matrix, buffer, matrix_size, open_heap, row, zeros
 from foerster.engine.interpreter import Handle, run
 from foerster.engine.jit import inlined, inner, kernel
 from foerster.engine.lanes import WIDTH, Cursor, Lanes, fma, sweep
-from foerster.engine.matrices import add_rows, dot_rows
-from foerster.engine.memory import Pointer, at, doubles, integers, pointer
+from foerster.engine.memory import Pointer, doubles, integers
 from foerster.engine.random import fill_normal, uniform
 from foerster.engine.scalars import exp
-from foerster.engine.vectors import add_scaled, copy, dot, fill, multiply
+from foerster.engine.vectors import add_scaled, copy, dot, multiply
 from foerster.inference.monitor import DONE, STOP, WARMED
+from foerster.inference.preconditioner import Metric, Preconditioner, load, mix, run_filter
 
 DIVERGENCE = 1000.0  # the energy error at which a trajectory is abandoned
 DEEPEST = 16
@@ -37,29 +36,6 @@ class Stats(NamedTuple):
     n_steps: float
     tree_depth: float
     diverging: float
-
-
-class Preconditioner(NamedTuple):
-    """T = B diag(scale) M, where M = I + basisᵀ diag(stretch - 1) basis.
-
-    The rows of `basis` are orthonormal. B is the filter whose two rows of coefficients are
-    `series`, or the identity if they are empty.
-    """
-
-    scale: np.ndarray
-    basis: np.ndarray
-    stretch: np.ndarray
-    series: np.ndarray
-
-
-class Metric(NamedTuple):
-    """A preconditioner in padded memory. If it is `dense`, `basis` holds M itself."""
-
-    series: Matrix
-    scale: Pointer
-    basis: Matrix
-    excess: Pointer  # stretch - 1
-    dense: bool
 
 
 class Settings(NamedTuple):
@@ -95,25 +71,6 @@ def memory_for(p: Preconditioner, max_depth: int) -> np.ndarray:
     rank, n = p.basis.shape
     rows = _WORKSPACE_ROWS + 3 * max_depth + 16 + rank + n * (2 * rank >= n)
     return buffer(matrix_size(rows, n + 2 * WIDTH))
-
-
-@inner
-def _load(heap: Pointer, p: Preconditioner) -> Metric:
-    rank, n = p.basis.shape
-    basis, excess = lay_out(heap, pointer(p.basis), rank, n), zeros(heap, 2, rank)
-    for j in range(rank):
-        excess.start[j] = p.stretch[j] - 1
-    if 2 * rank >= n:
-        whole, weights = zeros(heap, n, n), row(excess, 1)
-        for i in range(n):
-            for j in range(rank):
-                weights[j] = excess.start[j] * row(basis, j)[i]
-            row(whole, i)[i] = 1.0
-            add_rows(row(whole, i), weights, basis.start, rank, n, basis.stride)
-        basis = whole
-    series = lay_out(heap, pointer(p.series), 2, p.series.shape[1])
-    scale = lay_out(heap, pointer(p.scale), 1, n).start
-    return Metric(series, scale, basis, excess.start, 2 * rank >= n)
 
 
 @inner
@@ -191,50 +148,15 @@ def _turns(n: int, total: Pointer, old: Span, new: Span, are_leaves: bool) -> bo
 
 
 @inlined
-def _mix(n: int, metric: Metric, out: Pointer, x: Pointer, weights: Pointer) -> None:
-    """out = M x."""
-    basis = metric.basis
-    if metric.dense:
-        fill(n, out, 0.0)
-        add_rows(out, x, basis.start, n, n, basis.stride)
-        return
-    copy(n, out, x)
-    for first in range(0, basis.rows, 4):  # each four rows are used twice while they are in cache
-        rows, count = row(basis, first), min(4, basis.rows - first)
-        dot_rows(weights, rows, x, count, n, basis.stride)
-        for j in range(count):
-            weights[j] *= metric.excess[first + j]
-        add_rows(out, weights, rows, count, n, basis.stride)
-
-
-@inner
-def _filter(n: int, x: Pointer, a: Pointer, c: Pointer, transposed: bool) -> None:
-    """x[t] += c[t] s[t-1], where s[t] = a[t] s[t-1] + x[t]; or the transpose of that map."""
-    carried = 0.0
-    if transposed:
-        for t in range(n - 1, -1, -1):
-            x[t], carried = x[t] + carried, scalars.fma(a[t], carried, c[t] * x[t])
-    else:
-        for t in range(n):
-            x[t], carried = scalars.fma(c[t], carried, x[t]), scalars.fma(a[t], carried, x[t])
-
-
-@kernel
-def filter_rows(rows: np.ndarray, a: np.ndarray, c: np.ndarray, transposed: bool) -> None:
-    for i in range(len(rows)):
-        _filter(len(a), at(pointer(rows), i * len(a)), pointer(a), pointer(c), transposed)
-
-
-@inlined
 def _evaluate(tape: Handle, metric: Metric, force: Pointer, scratch: Point) -> float:
     """The log density at the tape's input, and the force there."""
     n, result = tape.input_size, doubles(tape.output)
     run(tape)
     if metric.series.columns:
-        _filter(n, result, row(metric.series, 0), row(metric.series, 1), True)
+        run_filter(n, result, row(metric.series, 0), row(metric.series, 1), True)
     multiply(n, scratch.position if metric.basis.rows else force, metric.scale, result)
     if metric.basis.rows:
-        _mix(n, metric, force, scratch.position, scratch.force)
+        mix(n, metric, force, scratch.position, scratch.force)
     return result[n]
 
 
@@ -247,11 +169,11 @@ def _leapfrog(
     add_scaled(n, point.momentum, point.momentum, 0.5 * step, point.force)
     if metric.basis.rows:
         velocity = scratch.position
-        _mix(n, metric, velocity, point.momentum, scratch.force)
+        mix(n, metric, velocity, point.momentum, scratch.force)
     if metric.series.columns:
         moving = scratch.momentum
         multiply(n, moving, metric.scale, velocity)
-        _filter(n, moving, row(metric.series, 0), row(metric.series, 1), False)
+        run_filter(n, moving, row(metric.series, 0), row(metric.series, 1), False)
         add_scaled(n, point.position, point.position, step, moving)
         copy(n, doubles(tape.input), point.position)
     else:
@@ -351,7 +273,7 @@ def sample(
     ends the run, once the step size has had time to find its level.
     """
     n, heap, monitor = tape.input_size, open_heap(memory), integers(settings.monitor)
-    metric = _load(heap, preconditioner)
+    metric = load(heap, preconditioner)
     work = zeros(heap, _WORKSPACE_ROWS + 3 * settings.max_depth, n + WIDTH)  # for sixteen normals
     draw = _point(work, DRAW)
     for column in range(n):

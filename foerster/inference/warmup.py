@@ -9,13 +9,13 @@ import numpy as np
 from foerster.inference import metric, series, trajectory
 from foerster.inference.chains import Chain, State
 from foerster.inference.monitor import STOP
+from foerster.inference.preconditioner import Preconditioner
 from foerster.inference.trajectory import (
     DEEPEST,
     LOG_STEP,
     MEAN_LOG_STEP,
     TARGET,
     TUNED,
-    Preconditioner,
     Settings,
     Stats,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,11 @@ _HOW_TO_SKIP = (
 def _place(wrong: np.ndarray) -> tuple[tuple[int, ...], str]:
     place = tuple(int(i) for i in np.argwhere(wrong)[0])
     return place, f" at index {place[0] if len(place) == 1 else place}" if place else ""
+
+
+def _is_finite(x: np.ndarray) -> bool:
+    """Without an array of verdicts as large as the data."""
+    return not x.size or (math.isfinite(x.min()) and math.isfinite(x.max()))
 
 
 def _refuse(site: Site, node: Node, wrong: np.ndarray, role: str) -> None:
@@ -75,7 +81,7 @@ def check_predictors(
     for node in graph.order(roots, lambda node: node.known or node in trace.inspected):
         if node in trace.inspected or node.op == "literal":
             continue
-        if not node.known or np.isfinite(value(node)).all():
+        if not node.known or _is_finite(value(node)):
             trace.inspected.add(node)
             continue
         wrong = ~np.isfinite(value(node))

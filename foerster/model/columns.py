@@ -38,7 +38,7 @@ def raw(column: Column) -> np.ndarray:
         return column.raw
     if column.node.op != "data":
         return value(column.node)
-    _, numbers, mask = column.node.attr
+    numbers, mask = column.node.attr.raw, column.node.attr.mask
     return numbers if mask is None else np.ma.array(numbers, mask=mask)
 
 

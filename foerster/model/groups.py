@@ -44,7 +44,8 @@ def _encode(name: str, raw: np.ndarray, order: list[Any] | None) -> tuple[list[A
             "Drop that row, or give it a label of its own."
         )
     if raw.dtype.kind != "O":
-        distinct, codes = np.unique(raw, return_inverse=True)
+        distinct = np.unique(raw)
+        codes = distinct.searchsorted(raw.ravel())  # in far less memory than return_inverse takes
         labels = distinct if raw.dtype.kind == "M" else distinct.tolist()
         return [_plain(label) for label in labels], codes.reshape(raw.shape)
     items = raw.ravel().tolist()

@@ -1,5 +1,6 @@
 """foerster as a contender. Timed fits use default settings, and bind and trace their model anew."""
 
+import ctypes
 import re
 import time
 from pathlib import Path
@@ -97,16 +98,21 @@ def _resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def memory(name, draws):
-    """Bytes: the data, the draws, the process before the fit less the data, and its peak."""
-    task, data = nuts(name, None, draws), datasets.data(name)
-    data_bytes = sum(x.nbytes for x in data.values())
-    del data
+def memory(name, draws, rows):
+    """Bytes: the data, the draws, the process before the fit less the data, and its peak.
+
+    A number of `rows` replaces the usual one, and then the fit is cut short.
+    """
+    first_fit(1)  # loads the kernels
+    data = getattr(datasets, name)(rows) if rows else datasets.data(name)
+    data_bytes, model = sum(x.nbytes for x in data.values()), suite.MODELS[datasets.family(name)]
+    method = fo.NUTS(draws // 10, warmup=100, max_depth=2) if rows else fo.NUTS(draws)
 
     def measure(seed):
+        ctypes.CDLL(None).malloc_trim(0)  # or the fit would reuse memory that was freed before it
         Path("/proc/self/clear_refs").write_text("5")  # Linux forgets the peak so far
         base = _resident("VmRSS") - data_bytes
-        post = task.run(seed)
+        post = fo.infer(model(**data), method, seed=seed, progress=False)
         return {
             "data": data_bytes,
             "draws": post.table.nbytes,

@@ -8,7 +8,7 @@ from tests.benchmarks.contests import Missed
 from tests.benchmarks.worker import JobError, Worker
 
 BRIEF = 0.25  # seconds: a briefer run is repeated, since its first time includes cold caches
-REPEATS = 5
+REPEATS = 15
 CHEAP = 1.0  # seconds: a cheaper configuration runs every seed before it is compared
 SPARE_SEEDS = 2  # these replace runs that miss the reference
 

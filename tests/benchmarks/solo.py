@@ -47,13 +47,19 @@ def compiling(race, draws):
 
 
 def memory(race, draws):
-    fits = {}
-    for name in ("radon", "volatility_all", "logistic", "crossed"):
-        race.stop()  # a new process has no freed memory to reuse
-        job = Job("ours", "memory", (name, draws))
+    usual = ("radon", "volatility_all", "logistic", "crossed")
+    fits = {contests.TITLES.get(name, name): (name, draws, None) for name in usual} | {
+        "radon, ten times the draws": ("radon", 10 * draws, None),
+        "volatility, whole series, ten times the draws": ("volatility_all", 10 * draws, None),
+        "logistic, ten times the rows": ("logistic", draws, 1000 * draws),
+        "crossed, ten times the rows": ("crossed", draws, 500 * draws),
+    }
+    for title, arguments in fits.items():
+        race.stop()  # each fit has a process of its own
+        job = Job("ours", "memory", arguments)
         worker = race.worker(job)
         worker.time(job, 1)
-        fits[contests.TITLES.get(name, name)] = worker.read()
+        fits[title] = worker.read()
     return {"fits": fits}
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from foerster.inference import metric, series
-from foerster.inference.trajectory import Preconditioner
+from foerster.inference.preconditioner import Preconditioner
 
 
 def fit(thetas, gradients, most):
