@@ -37,7 +37,7 @@ class Walker:
     """A chain and its state, which the kernel moves."""
 
     def __init__(self, chain: Chain, state: State, max_depth: int) -> None:
-        self.chain, self.state, self.max_depth = chain, state, max_depth
+        self.chain, self.state, self.max_depth = chain, state, int(max_depth)
         self.n = len(state["theta"])
         self.preconditioner = Preconditioner(*(state[name] for name in Preconditioner._fields))
 

@@ -116,9 +116,11 @@ def _memory(fits: Figures) -> str:
         sizes = fit["data"], fit["draws"], fit["base"], fit["peak"], max(beyond, 0)
         rows.append([title, *(f"{size / 1e6:,.1f}" for size in sizes)])
     return (
-        "## Peak memory\n\nMegabytes during a NUTS fit. The base is a process that has already "
-        "fitted golf. The target is the base, plus the draws, plus three times the data.\n\n"
-    ) + _table(("Model", "Data", "Draws", "Base", "Peak", "Over target"), "lrrrrr", rows)
+        "## Peak memory\n\nMegabytes during a NUTS fit. The base is an idle process that has "
+        "already fitted radon. The data count three times: your arrays, the model's copy of them "
+        "and the tape's. The rest is what the peak holds beyond those and the draws, and the "
+        "target is that it stays fixed. With ten times the rows, the fit is cut short.\n\n"
+    ) + _table(("Model", "Data", "Draws", "Base", "Peak", "The rest"), "lrrrrr", rows)
 
 
 def _remarks(entry: Figures) -> str:

@@ -27,8 +27,8 @@ def _parser():
     add("--ours-only", action="store_true", help="compare with the stored peers, and store nothing")
     add("--seeds", type=int, default=3, help="runs behind each median (default 3)")
     add(
-        "--patience", type=float, default=10, metavar="SECONDS",
-        help="a peer that may yet win gets this long, or the leading peer's time (default 10)",
+        "--patience", type=float, default=150, metavar="SECONDS",
+        help="a peer that may yet win gets this long, or the leading peer's time (default 150)",
     )  # fmt: skip
     add("--smoke", action="store_true", help="short runs that test the harness")
     add("--results", type=Path, help=f"in place of {RESULTS.name}; a smoke test stores only here")
