@@ -76,7 +76,8 @@ def _nuts(name, folder, draws):
         return _peer("with_nutpie", "nuts", name, folder, draws, *options)
 
     def numpyro(dense):
-        return _peer("with_numpyro", "nuts", name, folder, draws, dense)
+        module = "with_numpyro_unfused" if name in ("logistic", "crossed") else "with_numpyro"
+        return _peer(module, "nuts", name, folder, draws, dense)
 
     diagonal = {"nutpie, diagonal": nutpie("diag"), "NumPyro, diagonal": numpyro(False)}
     full = {"nutpie, low-rank": nutpie("low_rank"), "NumPyro, dense": numpyro(True)}
