@@ -4,6 +4,6 @@ import os
 
 os.environ["XLA_FLAGS"] += " --xla_cpu_experimental_ynn_fusion_type="
 
-from tests.benchmarks.peers.with_numpyro import nuts  # noqa: E402
+from tests.benchmarks.peers.with_numpyro import nuts
 
 __all__ = ["nuts"]
