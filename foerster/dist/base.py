@@ -369,6 +369,6 @@ def _map(item: Any, how: Callable[[Array], Array]) -> Any:
     if isinstance(item, (Distribution, Support)):
         fields = {name: _map(part, how) for name, part in vars(item).items()}
         if any(map(operator.is_not, fields.values(), vars(item).values())):
-            item = object.__new__(type(item))
+            item = copy.copy(item)
             vars(item).update(fields)
     return item
