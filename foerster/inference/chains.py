@@ -12,18 +12,19 @@ import numpy as np
 
 from foerster.engine.lanes import WIDTH
 from foerster.engine.memory import address_of, require_memory
-from foerster.engine.random import stream_key, uniforms
+from foerster.engine.random import stream_key
 from foerster.engine.tape import Machine, Tape
-from foerster.inference import monitor
+from foerster.inference import monitor, starts
 from foerster.inference.method import Method, Run
 from foerster.inference.monitor import DONE, STOP, WARMED
+from foerster.inference.starts import State
 from foerster.model.joint import Joint
 from foerster.model.trace import Trace
 from foerster.options import cores, require_count
 from foerster.posterior.posterior import Posterior, layout_of
+from foerster.posterior.verdict import restarts
 
-State = dict[str, np.ndarray]  # all that a chain needs to go on, so that it can be saved
-_START_RADII = np.repeat([2.0, 0.5, 2.0, 0.01, 6.0, 20.0, 200.0], [8, 8, 64, 8, 64, 64, 32])
+_RESTARTS = 3  # for each chain, on average, at the most
 _BRIEF = 5e6  # nanoseconds for one run of the tape per draw
 _WHOLE_STATS = {"diverging": np.bool_, "n_steps": np.int64, "tree_depth": np.int64}
 
@@ -76,6 +77,10 @@ class ChainMethod(Method):
         """Fill the rows, with θ at the start of each, and return how many were done."""
         raise NotImplementedError
 
+    def strays(self, thetas: np.ndarray, stats: np.ndarray) -> list[int]:
+        """The chains of a first run that should start again elsewhere."""
+        return []
+
     def fit(self, trace: Trace, run: Run) -> Posterior:
         return self.resume(trace, run, self.draws, None)
 
@@ -105,20 +110,15 @@ class ChainMethod(Method):
             joint.spans(),
         )
         if earlier is None:
-            states = [
-                {"theta": theta, "chain": np.array(index)}
-                for index, theta in enumerate(_starts(joint, job))
-            ]
+            states = starts.find(joint, job.density, run.seed, dict.fromkeys(range(self.chains), 0))
         else:
             states = [{key: np.array(x) for key, x in state.items()} for state in earlier.states]
         results = Results(job, joint, states, draws, earlier)
         try:
-            if run.executor is None:
-                _run_on_threads(job, results, run)
-            else:
-                from foerster.inference.remote import run_chains
-
-                run_chains(job, results, run)
+            _run(job, results, run)
+            while strays := results.strays():
+                results.restart(strays)
+                _run(job, results, run)
             posterior = results.posterior()
             assert posterior is not None
             posterior.verdict  # noqa: B018, cached here so that Ctrl-C during it loses nothing
@@ -191,14 +191,29 @@ class Results:
         total, label = len(self.states) * self.draws, type(self.job.method).__name__
         return monitor.Progress(run.progress, total, label, "draws")
 
+    def unfinished(self) -> list[int]:
+        return [index for index, done in enumerate(self.done) if done < self.draws]
+
     def unfilled(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         start = self.first + self.done[index]
         return self.rows[index, start:], self.stats[index, start:]
 
-    def assemble(self) -> None:
+    def strays(self) -> list[int]:
+        if self.earlier or self._assembled:
+            return []
+        found = self.job.method.strays(self.rows[..., : self.joint.dimension], self.stats)
+        return found if restarts(self.states) + len(found) <= _RESTARTS * len(self.states) else []
+
+    def restart(self, strays: list[int]) -> None:
+        counts = {index: restarts([self.states[index]]) + 1 for index in strays}
+        found = starts.find(self.joint, self.job.density, self.job.seed, counts)
+        for index, state in zip(strays, found):
+            self.states[index], self.done[index] = state, 0
+
+    def assemble(self, unless_strays: bool = False) -> None:
         """Convert the rows, once. On any thread but the main one, Ctrl-C cannot cut that short."""
         with self._assembling:
-            if not self._assembled:
+            if not self._assembled and not (unless_strays and self.strays()):
                 self._assembled.append(self._assemble())
 
     def posterior(self) -> Posterior | None:
@@ -249,35 +264,18 @@ class Results:
             state["iteration"] = state["iteration"] - extra
 
 
-def _starts(joint: Joint, job: Job) -> list[np.ndarray]:
-    """A point of finite density for each chain: random in (-2, 2), or else at other scales."""
-    density, place_inits, key = (
-        Machine(job.density),
-        joint.init_tape(),
-        stream_key(job.seed, "start"),
-    )
-    starts = []
-    for chain in range(job.method.chains):
-        tried = []
-        for attempt, radius in enumerate(_START_RADII):
-            theta = (2 * uniforms(key, joint.dimension, chain, attempt)[None] - 1) * radius
-            tried.append(place_inits.map(theta) if place_inits else theta)
-            if np.isfinite(density.map(tried[-1])).all():
-                break
-        else:
-            why = joint.explain(np.concatenate(tried[:64]), job.method.needs_gradient)
-            raise ValueError(
-                f"None of {len(tried)} starting points has a finite density: {why}. "
-                "Correct that, or give fo.sample an init where the model holds."
-            )
-        starts.append(tried[-1][0])
-    return starts
+def _run(job: Job, results: Results, run: Run) -> None:
+    if run.executor is None:
+        _run_on_threads(job, results, run)
+    else:
+        from foerster.inference.remote import run_chains
+
+        run_chains(job, results, run)
 
 
 def _run_on_threads(job: Job, results: Results, run: Run) -> None:
-    count = len(results.states)
-    signals = monitor.signals(count)
-
+    signals = monitor.signals(len(results.states))
+    signals[:, DONE] = results.done
     running: dict[int, Chain] = {}
 
     def run_chain(index: int) -> None:
@@ -286,8 +284,8 @@ def _run_on_threads(job: Job, results: Results, run: Run) -> None:
             running[index] = job.chain(state, signals[index])
             results.done[index] = job.run(running[index], state, *results.unfilled(index))
             del running[index]
-            if min(results.done) == results.draws:
-                results.assemble()
+            if not results.unfinished():
+                results.assemble(unless_strays=True)
 
     def tick() -> None:
         for chain in running.copy().values():
@@ -301,6 +299,6 @@ def _run_on_threads(job: Job, results: Results, run: Run) -> None:
     threads = run.threads or (1 if job.density.holds_gil else per_core * cores())
     with results.progress(run) as progress, ThreadPoolExecutor(threads) as pool:
         try:
-            monitor.watch([pool.submit(run_chain, index) for index in range(count)], tick)
+            monitor.watch([pool.submit(run_chain, index) for index in results.unfinished()], tick)
         finally:
             signals[:, STOP] = 1

@@ -8,7 +8,8 @@ from typing import ClassVar
 import numpy as np
 
 from foerster.inference import walk
-from foerster.inference.chains import Chain, ChainMethod, State
+from foerster.inference.chains import Chain, ChainMethod
+from foerster.inference.starts import State
 from foerster.inference.walk_warmup import warm_up
 from foerster.options import require_count, require_number
 

@@ -7,7 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from foerster.inference.chains import Chain, ChainMethod, State
+from foerster.inference import starts
+from foerster.inference.chains import Chain, ChainMethod
+from foerster.inference.starts import State
 from foerster.inference.trajectory import DEEPEST, Stats
 from foerster.inference.warmup import Walker, warm_up
 from foerster.options import require_count, require_number
@@ -20,7 +22,8 @@ class NUTS(ChainMethod):
     Each of `chains` chains keeps `draws` draws. Warm-up chooses a diagonal, low-rank, dense or
     banded metric and ends when that has settled, unless `warmup` fixes its length. It aims at an
     acceptance of 0.8, and higher if trajectories come near diverging, unless `target_accept` fixes
-    that. A trajectory has at most 2 ** `max_depth` steps.
+    that. A trajectory has at most 2 ** `max_depth` steps. Unless `warmup` is fixed, a chain that
+    ends in a mode with no mass, beside the modes of the others, starts again from a new point.
     """
 
     draws: int = 1000
@@ -39,6 +42,10 @@ class NUTS(ChainMethod):
 
     def warm_up(self, chain: Chain, theta: np.ndarray) -> State:
         return warm_up(chain, theta, self.warmup, self.target_accept, self.max_depth)
+
+    def strays(self, thetas: np.ndarray, stats: np.ndarray) -> list[int]:
+        log_densities = stats[..., self.stat_names.index("lp")]
+        return starts.strays(thetas, log_densities) if self.warmup is None else []
 
     def advance(self, chain: Chain, state: State, thetas: np.ndarray, stats: np.ndarray) -> int:
         return Walker(chain, state, self.max_depth).run(thetas, stats)

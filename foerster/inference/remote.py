@@ -17,8 +17,9 @@ import numpy as np
 from foerster.inference import monitor
 
 if TYPE_CHECKING:
-    from foerster.inference.chains import Job, Results, State
+    from foerster.inference.chains import Job, Results
     from foerster.inference.method import Run
+    from foerster.inference.starts import State
 
 _SLICE_SECONDS = 0.5  # what a lost worker costs, unless the model is slow to send
 _BYTES_PER_SLICE_SECOND = 1e7
@@ -115,8 +116,8 @@ def run_chains(job: Job, results: Results, run: Run) -> None:
 
     with _Calls(run.executor, run_slice) as calls, results.progress(run) as bar:
         seconds = _SLICE_SECONDS + len(calls.function) / _BYTES_PER_SLICE_SECOND
-        for index, state in enumerate(results.states):
-            calls.submit(index, state, results.draws, seconds)
+        for index in results.unfinished():
+            calls.submit(index, results.states[index], results.draws, seconds)
         while calls.pending:
             for index, (state, rows, stats) in calls.finished():
                 for room, filled in zip(results.unfilled(index), (rows, stats)):

@@ -265,12 +265,13 @@ def _tune(tuning: np.ndarray, acceptance: float) -> None:
 def sample(
     tape: Handle, preconditioner: Preconditioner, settings: Settings, tuning: np.ndarray,
     theta: np.ndarray, thetas: np.ndarray, gradients: np.ndarray, stats: np.ndarray,
-    wild: float, memory: np.ndarray,
+    wild: float, ceiling: float, memory: np.ndarray,
 ) -> int:  # fmt: skip
     """Move `theta` on once for each row of `stats`, and return how often that was before any stop.
 
     `thetas` and `gradients` are filled too, unless they have no rows. An energy error above `wild`
-    ends the run, once the step size has had time to find its level.
+    ends the run, once the step size has had time to find its level. So does a log density above
+    `ceiling`.
     """
     n, heap, monitor = tape.input_size, open_heap(memory), integers(settings.monitor)
     metric = load(heap, preconditioner)
@@ -300,6 +301,6 @@ def sample(
             _tune(tuning, done.acceptance_rate)
             step = exp(tuning[LOG_STEP])
         monitor[WARMED if settings.tunes else DONE] += 1
-        if done.max_energy_error > wild and tuning[TUNED] > _SETTLING:
+        if done.lp > ceiling or (done.max_energy_error > wild and tuning[TUNED] > _SETTLING):
             return i + 1
     return len(stats)

@@ -12,7 +12,8 @@ from foerster.engine.memory import Pointer, doubles, pointer
 from foerster.engine.random import fill_uniform
 from foerster.engine.vectors import add, copy, fill, scaled
 from foerster.inference import walk
-from foerster.inference.chains import Chain, State
+from foerster.inference.chains import Chain
+from foerster.inference.starts import State
 from foerster.inference.walk import READINESS, SIZE, Settings, Walk
 
 _FULL_COVARIANCE_UP_TO = 150

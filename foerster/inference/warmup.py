@@ -7,9 +7,10 @@ import math
 import numpy as np
 
 from foerster.inference import metric, series, trajectory
-from foerster.inference.chains import Chain, State
+from foerster.inference.chains import Chain
 from foerster.inference.monitor import STOP
 from foerster.inference.preconditioner import Preconditioner
+from foerster.inference.starts import State, mode_margin
 from foerster.inference.trajectory import (
     DEEPEST,
     LOG_STEP,
@@ -20,7 +21,7 @@ from foerster.inference.trajectory import (
     Stats,
 )
 
-_LP, _STEPS = map(Stats._fields.index, ("lp", "n_steps"))
+_LP, _STEPS, _ERROR = map(Stats._fields.index, ("lp", "n_steps", "max_energy_error"))
 _NO_ROWS = np.empty((0, 0))
 _WIDEST_WINDOW = 240  # two of these, with their gradients, fit where 1,000 draws will go
 _LONGEST = 2000
@@ -39,6 +40,7 @@ class Walker:
     def __init__(self, chain: Chain, state: State, max_depth: int) -> None:
         self.chain, self.state, self.max_depth = chain, state, int(max_depth)
         self.n = len(state["theta"])
+        self.ceiling = math.inf  # a log density above this is in another mode than the metric's
         self.preconditioner = Preconditioner(*(state[name] for name in Preconditioner._fields))
 
     def run(
@@ -50,7 +52,8 @@ class Walker:
         settings = Settings(*chain.key, chain.index, first, depth, int(tunes), chain.monitor)
         done = trajectory.sample(
             chain.machine.handle, self.preconditioner, settings, state["tuning"], state["theta"],
-            thetas, gradients, stats, wild, trajectory.memory_for(self.preconditioner, depth),
+            thetas, gradients, stats, wild, self.ceiling,
+            trajectory.memory_for(self.preconditioner, depth),
         )  # fmt: skip
         chain.finish_slice(state, done)
         return done
@@ -85,8 +88,9 @@ def warm_up(
     while length is None and int(state["iteration"]) < _LONGEST and not chain.signals[STOP]:
         tuning[TARGET] = 0.8
         stats = _settle_step(walker, _learn_metric(walker, None), None, target)
-        if not (len(stats) and walker.climbed(stats)):
+        if not (len(stats) and (stats[-1, _LP] > walker.ceiling or walker.climbed(stats))):
             break
+        walker.ceiling = math.inf
     return state | walker.preconditioner._asdict()
 
 
@@ -116,6 +120,7 @@ def _learn_metric(walker: Walker, length: int | None) -> float:
             walker, thetas[first:end], gradients[first:end], steps if done else 0, cost, arriving
         )
         if length is None and not arriving and end >= needed and balanced:
+            walker.ceiling = max(stats[:, _LP].tolist()) + mode_margin(n)
             break
         for flat in (thetas.ravel(), gradients.ravel()):  # flat, they move without a copy
             flat[: count * n] = flat[earlier * n : end * n]
@@ -170,7 +175,7 @@ def _settle_step(
     windows = []
     for wild, higher in [*stages, (math.inf, 1.0)]:
         windows.append(walker.tune(count, wild))
-        if len(windows[-1]) == count:
+        if not (windows[-1][-1:, _ERROR] > wild).any():
             break
         tuning[LOG_STEP] = tuning[MEAN_LOG_STEP] - 0.25
         tuning[TARGET], tuning[TUNED], count = higher, 20, later

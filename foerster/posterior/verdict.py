@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import math
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -146,6 +147,11 @@ def rounding(post: Any) -> list[str]:
     ]
 
 
+def restarts(states: Sequence[Mapping[str, Any]]) -> int:
+    """How often chains started again because their mode held no mass."""
+    return sum(int(state.get("restarts", 0)) for state in states)
+
+
 def judge_chains(post: Any) -> Verdict:
     problems = ["The run was stopped early. Use post.extend to go on."] if post.partial else []
     diverging = post.stats.get("diverging")
@@ -159,4 +165,6 @@ def judge_chains(post: Any) -> Verdict:
     passed += ", the effective sample size is enough" + (
         ", no divergences" * (diverging is not None)
     )
+    if count := restarts(post.states):
+        passed += f" (after {count} fresh start{'s' * (count > 1)} from modes that hold no mass)"
     return Verdict((*rounding(post), *problems, *_mixing(post)), passed)
