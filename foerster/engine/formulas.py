@@ -1,6 +1,7 @@
 """The elementwise operations of the tape, each as a formula on vector lanes."""
 
 from collections.abc import Callable
+from sys import float_info
 
 from foerster.engine import elementary, special
 from foerster.engine.lanes import Lanes, fma, sqrt, where
@@ -8,6 +9,12 @@ from foerster.engine.lanes import Lanes, fma, sqrt, where
 
 def _softplus(x: Lanes, decay: Lanes) -> Lanes:
     return where(x > 0.0, x, 0.0) + elementary.log1p(decay)
+
+
+def _peak(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    """The largest, held finite so that it can be subtracted."""
+    early, late = where(a > b, a, b), elementary.at_least(c, -float_info.max)
+    return elementary.at_most(where(early > late, early, late), float_info.max)
 
 
 ARITHMETIC: dict[str, Callable[..., Lanes]] = {
@@ -34,6 +41,7 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
     "equal": lambda a, b: where(a == b, 1.0, 0.0),
     "not_equal": lambda a, b: where(a != b, 1.0, 0.0),
     "where": lambda condition, a, b: where(condition != 0.0, a, b),
+    "peak": _peak,
 }
 FORMULAS: dict[str, Callable[..., Lanes]] = ARITHMETIC | {
     "floor": elementary.floor,
@@ -55,6 +63,7 @@ FORMULAS: dict[str, Callable[..., Lanes]] = ARITHMETIC | {
     # Likewise logaddexp, in which equal infinities are no distance apart.
     "decay_apart": lambda a, b: elementary.exp(where(a == b, 0.0, -abs(a - b))),
     "add_logs": lambda a, b, decay: where(a > b, a, b) + elementary.log1p(decay),
+    "share": lambda x, peak: elementary.exp(x - peak),  # a term of a longer sum
     "erf": special.erf,
     "erfc": special.erfc,
     "erfcx": special.erfcx,

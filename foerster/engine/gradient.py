@@ -98,6 +98,7 @@ PARTIALS: dict[str, tuple[Any, ...]] = {
         lambda y, a, b, decay: (apply("expit", b - a, decay),),
         None,
     ),
+    "share": (lambda y, x, peak: (y,), None),
     "erf": (lambda y, x: (2 / _ROOT_PI, _bell(x, 1)),),
     "erfc": (lambda y, x: (-2 / _ROOT_PI, _bell(x, 1)),),
     "erfcx": (lambda y, x: (2.0, x * y - 1 / _ROOT_PI),),
@@ -114,8 +115,10 @@ PARTIALS: dict[str, tuple[Any, ...]] = {
     "log_gammainc": _incomplete("log_gammainc", _log_gamma_density),
     "log_gammaincc": _incomplete("log_gammaincc", _log_gamma_density, -1.0),
 }
-_SELECTS = ("where", "maximum", "minimum", "gate", "add_logs")
-_FLAT = ("less", "less_equal", "equal", "not_equal", "floor", "decay", "decay_apart", "shift")
+_SELECTS = ("where", "maximum", "minimum", "gate", "add_logs", "share")
+_FLAT = (
+    "less", "less_equal", "equal", "not_equal", "floor", "decay", "decay_apart", "shift", "peak",
+)  # fmt: skip
 
 
 class Cotangent(NamedTuple):

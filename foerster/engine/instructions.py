@@ -11,6 +11,7 @@ from numba import types
 from foerster.engine import vectors
 from foerster.engine.formulas import ARITHMETIC, FORMULAS
 from foerster.engine.lanes import DOUBLE, INT64, VECTOR, WIDTH, Cursor, emit_sweep, splat
+from foerster.engine.log_totals import SPLITS, emit_total
 from foerster.engine.memory import intrinsic
 
 # Operations that loop on their values, and so run one element at a time.
@@ -18,14 +19,16 @@ ITERATIVE = (
     "log_betainc", "log_gammainc", "log_gammaincc",
     "log_gamma_variate", "poisson_variate", "binomial_variate",
 )  # fmt: skip
-_SINGLE = ("splat", "dot", "total")
+SINGLE = ("splat", "dot", "total", *(f"total_{op}" for op in SPLITS))
 _STRUCTURAL = (
-    "stop", *_SINGLE, "sum", "max", "broadcast", "cumsum", "recurrence",
+    "stop", *SINGLE, "sum", "max", "broadcast", "cumsum", "recurrence",
     "take", "scatter", "take_checked", "scatter_checked", "matmul", "cholesky", "solve_triangular",
     "uniform", "normal", "call", "enter_loop", "read_row", "write_row", "repeat_loop",
 )  # fmt: skip
 # The commonest operations have a second form for a single vector, which needs no loop.
-_COMMON = ("exp", "exp_product", "log", "log1p", "decay", "softplus", "expit", "dot", "total")
+_COMMON = (
+    "exp", "exp_product", "log", "log1p", "decay", "softplus", "expit", "share", "dot", "total",
+)  # fmt: skip
 SHORT = {name: f"short_{name}" for name in (*ARITHMETIC, *_COMMON)}
 Op: Any = cast(Any, IntEnum)("Op", [*FORMULAS, *_STRUCTURAL, *ITERATIVE, *SHORT.values()])
 
@@ -70,8 +73,12 @@ def _pointer(builder: ir.IRBuilder, code: ir.Value, name: str) -> ir.Value:
     return builder.inttoptr(_field(builder, code, name), DOUBLE.as_pointer())
 
 
+def _arity(name: str) -> int:
+    return len(inspect.signature(FORMULAS[name]).parameters)
+
+
 def _emit_formula(builder: ir.IRBuilder, code: ir.Value, name: str, is_short: bool) -> None:
-    arity = len(inspect.signature(FORMULAS[name]).parameters)
+    arity = _arity(name)
     out, *sources = (_pointer(builder, code, field) for field in ("out", *"abc"[:arity]))
 
     def emit(out: ir.Value, sources: Iterable[ir.Value]) -> None:
@@ -97,12 +104,14 @@ def _emit_formula(builder: ir.IRBuilder, code: ir.Value, name: str, is_short: bo
 
 def _emit_single(builder: ir.IRBuilder, code: ir.Value, name: str, is_short: bool) -> None:
     """The instructions that make a single number, and fill a vector with it."""
-    out, a, b = (_pointer(builder, code, field) for field in ("out", "a", "b"))
+    out, a, b, c = (_pointer(builder, code, field) for field in ("out", *"abc"))
     n = _field(builder, code, "n")
     if is_short:
         builder.assume(builder.icmp_unsigned("<", builder.sub(n, INT64(1)), INT64(WIDTH)))
     if name == "splat":
         number = builder.load(a)
+    elif (op := name.removeprefix("total_")) in SPLITS:
+        number = emit_total(builder, op, n, (a, b, c)[: _arity(op)])
     else:
         body, arrays = (vectors.dot, [a, b]) if name == "dot" else (vectors.total, [a])
         (number,) = emit_sweep(builder, body.formula, n, [(x, DOUBLE) for x in arrays])
@@ -120,7 +129,7 @@ def run_formulas(context: Any, code: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         # An unused vector argument stops LLVM from clearing the vector registers at every jump.
         kind, module = ir.FunctionType(values[0].type, [values[0].type, VECTOR]), builder.module
-        names = [*FORMULAS, *_SINGLE, *SHORT.values(), "other"]
+        names = [*FORMULAS, *SINGLE, *SHORT.values(), "other"]
         handlers = {name: ir.Function(module, kind, f"run.{name}") for name in names}
         entries = [handlers.get(name, handlers["other"]) for name in ("other", *Op.__members__)]
         table = ir.GlobalVariable(module, ir.ArrayType(kind.as_pointer(), len(entries)), "handlers")
@@ -138,7 +147,7 @@ def run_formulas(context: Any, code: Any) -> Any:
                 body.ret(here)
                 continue
             op = name.removeprefix("short_")
-            (_emit_single if op in _SINGLE else _emit_formula)(body, here, op, op != name)
+            (_emit_single if op in SINGLE else _emit_formula)(body, here, op, op != name)
             body.ret(dispatch(body, body.gep(here, [INT64(FIELDS)]), unused, "musttail"))
         return dispatch(builder, values[0], VECTOR([0.0] * WIDTH), False)
 

@@ -132,6 +132,11 @@ def splat(builder: ir.IRBuilder, value: ir.Value) -> Lanes:
     return shuffle(first, first, [0] * WIDTH)
 
 
+def lanes_before(builder: ir.IRBuilder, count: ir.Value) -> Lanes:
+    """True in the first `count` lanes."""
+    return Lanes(builder, ir.VectorType(INT64, WIDTH)(list(range(WIDTH)))) < splat(builder, count)
+
+
 class Cursor:
     """The eight elements of an array that a sweep has reached."""
 
@@ -144,6 +149,12 @@ class Cursor:
 
     def set(self, lanes: Lanes) -> None:
         self.builder.store(lanes.value, self.pointer, align=8)
+
+    def set_where(self, mask: Lanes, lanes: Lanes) -> None:
+        operands = [lanes.value, self.pointer, INT32(8), mask.value]
+        signature = ir.FunctionType(ir.VoidType(), [x.type for x in operands])
+        name = f"llvm.masked.store.v{WIDTH}f64.p0"
+        self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), operands)
 
 
 def _intrinsic(typer: Callable[..., Any], model: Callable[..., Any], arity: int) -> Any:
@@ -182,11 +193,10 @@ def emit_sweep(
                 for x, element in arguments
             )
         )
-        lane = Lanes(builder, ir.VectorType(INT64, WIDTH)(list(range(WIDTH))))
-        inside = lane < splat(builder, builder.sub(n, start))
+        inside = lanes_before(builder, builder.sub(n, start))
         for total, term in zip(sums, terms if count > 1 else [terms]):
             builder.store(builder.fadd(builder.load(total), where(inside, term, 0.0).value), total)
-    return [_across(Lanes(builder, builder.load(total))) for total in sums]
+    return [across(Lanes(builder, builder.load(total))) for total in sums]
 
 
 def _sum_count(body: Callable[..., Any]) -> int:
@@ -223,7 +233,7 @@ def sweep(body: Callable[..., Any]) -> Any:
     return loop
 
 
-def _across(x: Lanes) -> ir.Value:
+def across(x: Lanes) -> ir.Value:
     """The sum of the lanes, by halves."""
     for distance in (4, 2, 1):
         x = x + shuffle(x, x, [lane ^ distance for lane in range(WIDTH)])

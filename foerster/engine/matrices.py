@@ -2,9 +2,11 @@
 
 import math
 
+from foerster.engine import tiles
 from foerster.engine.jit import inner
 from foerster.engine.memory import Pointer, at
-from foerster.engine.vectors import add_four, add_scaled, dot, fill, four_dots
+from foerster.engine.tiles import TILE, Strided
+from foerster.engine.vectors import add_four, add_scaled, copy, dot, fill, four_dots
 
 
 @inner
@@ -36,34 +38,59 @@ def add_rows(out: Pointer, x: Pointer, matrix: Pointer, rows: int, n: int, strid
 def matmul(out: Pointer, a: Pointer, b: Pointer, rows: int, shared: int, columns: int) -> None:
     if columns == 1:
         dot_rows(out, a, b, rows, shared, shared)
-        return
-    for row in range(rows):
-        target = at(out, row * columns)
-        fill(columns, target, 0.0)
-        add_rows(target, at(a, row * shared), b, shared, columns, columns)
+    elif rows < 3:
+        for row in range(rows):
+            target = at(out, row * columns)
+            fill(columns, target, 0.0)
+            add_rows(target, at(a, row * shared), b, shared, columns, columns)
+    else:
+        for j in range(0, columns, TILE):
+            for i in range(0, rows, TILE):
+                left, target = Strided(at(a, i * shared), shared, 1), at(out, i * columns + j)
+                tiles.multiply(target, left, at(b, j), columns, rows - i, shared, columns - j)
+
+
+@inner
+def _factor_corner(upper: Pointer, stride: int, n: int) -> None:
+    for i in range(n):
+        row = at(upper, i * stride)
+        row[i] = math.sqrt(row[i]) if row[i] > 0.0 else math.nan
+        for j in range(i + 1, n):
+            row[j] /= row[i]
+            for k in range(i + 1, j + 1):
+                upper[k * stride + j] -= row[k] * row[j]
 
 
 @inner
 def cholesky(out: Pointer, a: Pointer, n: int) -> None:
-    """The lower factor, from the lower triangle. NaN where `a` is not positive definite."""
-    fill(n * n, out, 0.0)
+    """The lower factor, from the lower triangle. NaN where `a` is not positive definite.
+
+    It is found as its transpose, whose rows are the vectors that each step combines.
+    """
     for i in range(n):
-        row = at(out, i * n)
+        for j in range(i + 1):
+            out[j * n + i] = a[i * n + j]
+    for i in range(0, n, TILE):
+        lower, corner = Strided(at(out, i), 1, n), at(out, i * n + i)
+        if i:
+            tiles.subtract(corner, lower, at(out, i), n, n - i, i, n - i)
+        _factor_corner(corner, n, min(n - i, TILE))
+        for j in range(i + TILE, n, TILE):
+            tiles.solve(at(out, i * n + j), lower, at(out, j), n, n - i, i, n - j)
+    for i in range(n):
         for j in range(i):
-            row[j] = (a[i * n + j] - dot(j, row, at(out, j * n))) / out[j * n + j]
-        pivot = a[i * n + i] - dot(i, row, row)
-        row[i] = math.sqrt(pivot) if pivot > 0.0 else math.nan
+            out[i * n + j], out[j * n + i] = out[j * n + i], 0.0
 
 
 @inner
 def solve_lower(out: Pointer, lower: Pointer, b: Pointer, n: int, columns: int) -> None:
-    """Forward substitution. Rows fill in order, so a sweep's overrun is always overwritten."""
-    for i in range(n):
-        row, target = at(lower, i * n), at(out, i * columns)
-        if columns == 1:
-            target[0] = dot(i, row, out)
-        else:
-            fill(columns, target, 0.0)
-            add_rows(target, row, out, i, columns, columns)
-        for column in range(columns):
-            target[column] = (b[i * columns + column] - target[column]) / row[i]
+    """Forward substitution."""
+    if columns == 1:
+        for i in range(n):
+            out[i] = (b[i] - dot(i, at(lower, i * n), out)) / lower[i * n + i]
+        return
+    copy(n * columns, out, b)
+    for i in range(0, n, TILE):
+        for j in range(0, columns, TILE):
+            left, target = Strided(at(lower, i * n), n, 1), at(out, i * columns + j)
+            tiles.solve(target, left, at(out, j), columns, n - i, i, columns - j)

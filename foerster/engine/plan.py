@@ -9,6 +9,8 @@ from foerster.engine import graph
 from foerster.engine.formulas import FORMULAS
 from foerster.engine.graph import Node
 from foerster.engine.instructions import ITERATIVE
+from foerster.engine.lanes import WIDTH
+from foerster.engine.log_totals import SPLITS
 
 ELEMENTWISE = frozenset((*FORMULAS, *ITERATIVE))
 _LONG, _CACHED = 512, 50_000  # in numbers: a long array, and what the caches hold with ease
@@ -66,6 +68,10 @@ def _factors(step: Step, size: int) -> tuple[Step, ...]:
     return step.args if step.op == "multiply" else step.args * 2 if step.op == "square" else ()
 
 
+def _are_long(steps: Sequence[Step]) -> bool:
+    return all(step.node.size > 2 * WIDTH for step in steps)
+
+
 def _fuse(step: Step) -> None:
     """Fold a step into the only one that reads it."""
     if step.op == "add" or step.op == "subtract":
@@ -91,10 +97,12 @@ def _fuse(step: Step) -> None:
         if call.readers == 1 and call.node.attr.value_only is not None:
             call.node = graph.call(call.node.attr.value_only, call.node.args[0], 1)
     elif step.op == "sum" and step.node.size == 1:
-        size = step.args[0].node.size
-        factors = _factors(step.args[0], size)
+        (terms,), size = step.args, step.args[0].node.size
+        factors = _factors(terms, size)
         if factors and all(factor.node.size == size for factor in factors):
             step.op, step.args = "dot", factors
+        elif terms.op in SPLITS and terms.readers == 1 and _are_long(terms.args):
+            step.op, step.args = f"total_{terms.op}", terms.args
         else:
             step.op = "total"
 

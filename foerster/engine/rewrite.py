@@ -19,7 +19,7 @@ from foerster.engine.lanes import WIDTH
 from foerster.engine.plan import ELEMENTWISE
 
 
-def _rebuild(node: Node, args: tuple[Node, ...]) -> Node:
+def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
     if node.op in ELEMENTWISE:
         return apply(node.op, *args)
     if node.op in ("observed", "summary") and node.size == args[0].size:
@@ -34,7 +34,7 @@ def substitute(outputs: Sequence[Node], replacements: dict[Node, Node]) -> list[
     for node in graph.order(outputs, replacements.__contains__):
         if node not in replacements:
             args = tuple([replacements[arg] for arg in node.args])
-            replacements[node] = node if args == node.args else _rebuild(node, args)
+            replacements[node] = node if args == node.args else rebuild(node, args)
     return [replacements[node] for node in outputs]
 
 
@@ -146,7 +146,7 @@ class Batch:
         rows = {arg: stack for arg, stack in zip(args, varies) if stack is not None}
         closures = {arg: old for arg, old in zip(args, node.args) if arg not in rows}
         state, start = graph.placeholder(node.shape), graph.constant(np.zeros(node.shape))
-        (history,) = _loop({state: start}, [_rebuild(node, args)], rows, closures, self.length)
+        (history,) = _loop({state: start}, [rebuild(node, args)], rows, closures, self.length)
         return after_steps(history)
 
 

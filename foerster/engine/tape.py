@@ -14,7 +14,7 @@ import numpy as np
 from foerster.engine import graph
 from foerster.engine.formulas import FORMULAS
 from foerster.engine.graph import Node
-from foerster.engine.instructions import ADDRESSES, FIELDS, SHORT, Instruction, Op
+from foerster.engine.instructions import ADDRESSES, FIELDS, SHORT, SINGLE, Instruction, Op
 from foerster.engine.interpreter import Clock, Handle, interpreter, map_rows
 from foerster.engine.lanes import WIDTH
 from foerster.engine.memory import address_of, aligned_zeros, padded, require_memory, room_for
@@ -208,7 +208,7 @@ class _Assembler:
             for arg, place in zip(step.args, places):
                 self.copy(out, place, arg.node.size)
                 out += arg.node.size
-        elif op in ("dot", "total"):
+        elif op in SINGLE:
             self.emit(op, out, *places, n=step.args[0].node.size)
         elif op in ("sum", "max", "shift", "broadcast", "cumsum"):
             outer, n, inner, *backwards = node.attr
@@ -238,8 +238,7 @@ class _Assembler:
         (source, index), inner = step.args, step.node.attr
         rows = (source if step.op == "take" else step).node.size // max(inner, 1)
         op, n = step.op, index.node.size
-        known = value(index.node) if index.op == "known" and inner == 1 else None
-        if known is not None and ((known >= 0) & (known < rows) & (known == known // 1)).all():
+        if inner == 1 and known_index(index.node, rows):
             positions = self.pool(index.node, as_index=True)
         else:
             op, positions = f"{op}_checked", self.place(index)
@@ -262,9 +261,7 @@ class _Assembler:
         self.cost += (self.cost - before) * body.length
 
 
-_FILLS_A_VECTOR = {"dot", "total", "segment"} | {
-    name for name, op in _OPCODES.items() if op < Op.stop
-}
+_FILLS_A_VECTOR = {*FORMULAS, *SINGLE, "segment"}
 
 
 @graph.building()
@@ -295,9 +292,17 @@ def lower(source: Node, output: Node) -> Tape:
 # Known nodes are evaluated on demand: by NumPy where it is exact, else by the tape's own kernels.
 
 
+def known_index(index: Node, length: int) -> bool:
+    """Whether an index is known, and surely in range."""
+    if not index.known:
+        return False
+    at = value(index)
+    return not at.size or bool(at.min() >= 0 and at.max() < length and (at == np.floor(at)).all())
+
+
 def _take(node: Node, x: np.ndarray, index: np.ndarray) -> np.ndarray | None:
     rows = x.reshape(-1, node.attr) if x.size else x
-    valid = x.size and ((index >= 0) & (index < len(rows)) & (index == index // 1)).all()
+    valid = x.size and known_index(node.args[1], len(rows))
     return rows[index.astype(np.intp)] if valid else None
 
 
