@@ -154,7 +154,9 @@ class Cursor:
         operands = [lanes.value, self.pointer, INT32(8), mask.value]
         signature = ir.FunctionType(ir.VoidType(), [x.type for x in operands])
         name = f"llvm.masked.store.v{WIDTH}f64.p0"
-        self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), operands)
+        self.builder.call(
+            cgutils.get_or_insert_function(self.builder.module, signature, name), operands
+        )
 
 
 def _intrinsic(typer: Callable[..., Any], model: Callable[..., Any], arity: int) -> Any:

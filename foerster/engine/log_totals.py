@@ -57,7 +57,9 @@ def emit_total(builder: ir.IRBuilder, op: str, n: ir.Value, arrays: Sequence[ir.
         end = builder.select(builder.icmp_signed("<", end, n), end, n)
         with cgutils.for_range_slice(builder, first, end, INT64(WIDTH)) as (at, _):
             inside = lanes_before(builder, builder.sub(n, at))
-            a, b = SPLITS[op](*(Cursor(builder, builder.gep(x, [at]), DOUBLE).get() for x in arrays))
+            a, b = SPLITS[op](
+                *(Cursor(builder, builder.gep(x, [at]), DOUBLE).get() for x in arrays)
+            )
             b = where(inside, b, empty)
             builder.store((read(total) + where(inside, a, 0)).value, total)
             grown = read(product) * b if empty else fma(read(product), b + 1, b)

@@ -23,6 +23,20 @@ def room_for(size: int) -> int:
     return padded(size) + WIDTH
 
 
+def alignment(size: int) -> int:
+    """Where an array may start, in doubles.
+
+    A CPU holds back a load that matches a recent store in its last twelve address bits. So a loop
+    that writes a little ahead of where it reads, modulo 4 KB, can take seven times as long.
+    """
+    return WIDTH if size < 80 else 64 if size < 400 else 128
+
+
+def aligned(place: int, size: int) -> int:
+    """The first place from this one on where an array of `size` may start."""
+    return place + -place % alignment(size)
+
+
 def address_of(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
 
@@ -42,9 +56,9 @@ def require_memory(count: int, what: str) -> None:
 
 
 def aligned_zeros(size: int) -> np.ndarray:
-    """`size` doubles that start on a cache line, with a spare vector behind them."""
-    raw = np.zeros(size + 2 * WIDTH)
-    start = -address_of(raw) // 8 % WIDTH
+    """`size` doubles that start as `alignment` asks, with a spare vector behind them."""
+    raw = np.zeros(size + WIDTH + alignment(size))
+    start = -address_of(raw) // 8 % alignment(size)
     return raw[start : start + size]
 
 

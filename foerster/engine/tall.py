@@ -100,7 +100,9 @@ class _Splitter:
 
     def _stacked(self, node: Node, columns: list[Node]) -> Node:
         n = node.size // len(columns)
-        return reshape(graph.pack([graph.broadcast_to(x, (n,)) for x in columns]), (len(columns), n))
+        return reshape(
+            graph.pack([graph.broadcast_to(x, (n,)) for x in columns]), (len(columns), n)
+        )
 
     def whole(self, node: Node) -> Node:
         if node in self.moved and node.size and not _width(node):

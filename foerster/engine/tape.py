@@ -17,7 +17,14 @@ from foerster.engine.graph import Node
 from foerster.engine.instructions import ADDRESSES, FIELDS, SHORT, SINGLE, Instruction, Op
 from foerster.engine.interpreter import Clock, Handle, interpreter, map_rows
 from foerster.engine.lanes import WIDTH
-from foerster.engine.memory import address_of, aligned_zeros, padded, require_memory, room_for
+from foerster.engine.memory import (
+    address_of,
+    aligned,
+    aligned_zeros,
+    padded,
+    require_memory,
+    room_for,
+)
 from foerster.engine.plan import ELEMENTWISE, Step, plan
 
 C_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
@@ -144,11 +151,12 @@ class _Assembler:
         room = room_for(size)
         if self.free[room]:
             return self.free[room].pop()
-        self.arena_size += room
+        self.arena_size = aligned(self.arena_size, size) + room
         return self.arena_size - room
 
     def pool(self, node: Node, as_index: bool = False) -> int:
         if (node, as_index) not in self.pooled:
+            self.pool_size = aligned(self.pool_size, node.size)
             self.pooled[node, as_index] = _POOL + self.pool_size
             self.pool_size += padded(node.size) + WIDTH * (node.size != 1)
         return self.pooled[node, as_index]
@@ -165,12 +173,15 @@ class _Assembler:
             elif step.op == "view":
                 step.place = self.place(step.args[0]) + step.node.attr
             else:
+                dying = [dead for dead in step.last_reader_of if dead not in reserved]
+                if not step.place and (old := _overwritten(step, dying)):
+                    step.place = old.place
+                    dying.remove(old)
                 step.place = step.place or self.allocate(step.node.size)
                 if step.node.size:
                     self.lower(step)
-                for dead in step.last_reader_of:
-                    if dead not in reserved:
-                        self.free[room_for(dead.node.size)].append(dead.place)
+                for dead in dying:
+                    self.free[room_for(dead.node.size)].append(dead.place)
         return [self.place(step) for step in results]
 
     def reserve(self, result: Step) -> set[Step]:
@@ -259,6 +270,13 @@ class _Assembler:
             self.emit("write_row", history + state.size, result, counter, n=state.size)
         self.emit("repeat_loop", counter, n=body.length, i=self.line + 1 - top)
         self.cost += (self.cost - before) * body.length
+
+
+def _overwritten(step: Step, dying: list[Step]) -> Step | None:
+    """An operand whose place a long result can take, which halves the traffic to the cache."""
+    if step.op not in FORMULAS or step.node.size <= WIDTH:
+        return None
+    return next((x for x in dying if x in step.args and x.node.size == step.node.size), None)
 
 
 _FILLS_A_VECTOR = {*FORMULAS, *SINGLE, "segment"}

@@ -54,7 +54,9 @@ def _emit(builder: ir.IRBuilder, job: int, out: Any, a: Any, b: Any, *sizes: ir.
     def number(i: int, j: ir.Value) -> Lanes:
         return splat(builder, builder.load(builder.gep(lines[i], [builder.mul(j, along)])))
 
-    firsts = (VECTOR([0.0] * WIDTH) if job == PRODUCT else row_of(out, i).get().value for i in places)
+    firsts = (
+        VECTOR([0.0] * WIDTH) if job == PRODUCT else row_of(out, i).get().value for i in places
+    )
     sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
     with cgutils.for_range(builder, shared) as loop:
         line = row_of(b, loop.index).get()
