@@ -293,7 +293,9 @@ def _join(node: Node, pieces: list[tuple[Node, Cotangent]]) -> Cotangent:
 
 def _add_up(node: Node, parts: list[Cotangent], pieces: list[tuple[Node, Cotangent]]) -> Cotangent:
     """The sum of a node's cotangents. `pieces` are those of its parts."""
-    if pieces:
+    if len(pieces) <= 3 and all(x.op == "segment" and 2 * x.size > node.size for x, _ in pieces):
+        parts += [_join(node, [piece]) for piece in pieces]  # as x[1:] and x[:-1]: no scatter
+    else:
         parts.append(_join(node, pieces))
     if len(parts) == 1:
         return parts[0]

@@ -19,7 +19,8 @@ ITERATIVE = (
     "log_betainc", "log_gammainc", "log_gammaincc",
     "log_gamma_variate", "poisson_variate", "binomial_variate",
 )  # fmt: skip
-SINGLE = ("splat", "dot", "total", *(f"total_{op}" for op in SPLITS))
+_SUMS = ("dot", "total", "gated_dot", "gated_total")
+SINGLE = ("splat", *_SUMS, *(f"total_{op}" for op in SPLITS))
 _STRUCTURAL = (
     "stop", *SINGLE, "sum", "max", "broadcast", "cumsum", "recurrence",
     "take", "scatter", "take_checked", "scatter_checked", "matmul", "cholesky", "solve_triangular",
@@ -73,12 +74,12 @@ def _pointer(builder: ir.IRBuilder, code: ir.Value, name: str) -> ir.Value:
     return builder.inttoptr(_field(builder, code, name), DOUBLE.as_pointer())
 
 
-def _arity(name: str) -> int:
-    return len(inspect.signature(FORMULAS[name]).parameters)
+def _arity(formula: Any) -> int:
+    return len(inspect.signature(formula).parameters)
 
 
 def _emit_formula(builder: ir.IRBuilder, code: ir.Value, name: str, is_short: bool) -> None:
-    arity = _arity(name)
+    arity = _arity(FORMULAS[name])
     out, *sources = (_pointer(builder, code, field) for field in ("out", *"abc"[:arity]))
 
     def emit(out: ir.Value, sources: Iterable[ir.Value]) -> None:
@@ -111,10 +112,10 @@ def _emit_single(builder: ir.IRBuilder, code: ir.Value, name: str, is_short: boo
     if name == "splat":
         number = builder.load(a)
     elif (op := name.removeprefix("total_")) in SPLITS:
-        number = emit_total(builder, op, n, (a, b, c)[: _arity(op)])
+        number = emit_total(builder, op, n, (a, b, c)[: _arity(SPLITS[op])])
     else:
-        body, arrays = (vectors.dot, [a, b]) if name == "dot" else (vectors.total, [a])
-        (number,) = emit_sweep(builder, body.formula, n, [(x, DOUBLE) for x in arrays])
+        body = getattr(vectors, name).formula
+        (number,) = emit_sweep(builder, body, n, [(x, DOUBLE) for x in (a, b, c)[: _arity(body)]])
     Cursor(builder, out, DOUBLE).set(splat(builder, number))
 
 

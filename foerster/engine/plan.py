@@ -68,8 +68,26 @@ def _factors(step: Step, size: int) -> tuple[Step, ...]:
     return step.args if step.op == "multiply" else step.args * 2 if step.op == "square" else ()
 
 
-def _are_long(steps: Sequence[Step]) -> bool:
-    return all(step.node.size > 2 * WIDTH for step in steps)
+def _fused_sum(terms: Step) -> tuple[str, tuple[Step, ...]]:
+    size = terms.node.size
+
+    def are_whole(steps: Sequence[Step]) -> bool:
+        return bool(steps) and all(step.node.size == size for step in steps)
+
+    if are_whole(factors := _factors(terms, size)):
+        return "dot", factors
+    if terms.readers == 1 and size > 2 * WIDTH and are_whole(terms.args):
+        if terms.op in SPLITS:
+            return f"total_{terms.op}", terms.args
+        if terms.op == "gate":
+            factors = _factors(terms.args[1], size)
+            is_product = are_whole(factors)
+            return (
+                ("gated_dot", (terms.args[0], *factors))
+                if is_product
+                else ("gated_total", terms.args)
+            )
+    return "total", (terms,)
 
 
 def _fuse(step: Step) -> None:
@@ -97,14 +115,7 @@ def _fuse(step: Step) -> None:
         if call.readers == 1 and call.node.attr.value_only is not None:
             call.node = graph.call(call.node.attr.value_only, call.node.args[0], 1)
     elif step.op == "sum" and step.node.size == 1:
-        (terms,), size = step.args, step.args[0].node.size
-        factors = _factors(terms, size)
-        if factors and all(factor.node.size == size for factor in factors):
-            step.op, step.args = "dot", factors
-        elif terms.op in SPLITS and terms.readers == 1 and _are_long(terms.args):
-            step.op, step.args = f"total_{terms.op}", terms.args
-        else:
-            step.op = "total"
+        step.op, step.args = _fused_sum(step.args[0])
 
 
 def _hurry(steps: list[Step]) -> list[Step]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from foerster.engine import graph
@@ -44,6 +45,13 @@ def _factor(x: Node) -> tuple[Node, Node]:
     return scale, x
 
 
+def _is_guarded(x: Node) -> bool:
+    """Whether it is an array, or else -inf throughout, as `logpdf` is for an invalid parameter."""
+    if x.op != "where" or x.args[2].op != "literal":
+        return False
+    return x.args[2].attr == -math.inf and x.args[0].size == 1 < x.args[1].size
+
+
 def terms_of(arrays: Iterable[Node]) -> list[tuple[Node, Node]]:
     """The sum of all elements, as pairs (scale, array) that stand for scale × sum(array).
 
@@ -65,6 +73,10 @@ def terms_of(arrays: Iterable[Node]) -> list[tuple[Node, Node]]:
             stack += [(scale, arg) for arg in x.args[::-1]]
         elif x.op == "broadcast":
             stack.append((times(scale, x.attr[1]), x.args[0]))
+        elif _is_guarded(x):
+            holds, inner, impossible = x.args
+            terms.append((scale, apply("where", holds, 0.0, impossible)))
+            stack.append((scale, inner))
         elif x.op in ("add", "subtract"):
             for arg, sign in zip(x.args[::-1], (1.0 if x.op == "add" else -1.0, 1.0)):
                 stack.append((times(scale, sign * (x.size // arg.size)), arg))

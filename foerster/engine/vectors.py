@@ -1,6 +1,6 @@
 """Vector loops that the interpreter and the samplers share. Each is called with a length first."""
 
-from foerster.engine.lanes import Cursor, Lanes, fma, sweep
+from foerster.engine.lanes import Cursor, Lanes, fma, sweep, where
 
 
 @sweep
@@ -41,6 +41,16 @@ def total(x: Cursor) -> Lanes:
 @sweep
 def dot(x: Cursor, y: Cursor) -> Lanes:
     return x.get() * y.get()
+
+
+@sweep
+def gated_dot(gate: Cursor, x: Cursor, y: Cursor) -> Lanes:
+    return where(gate.get() == 0.0, 0.0, gate.get() * (x.get() * y.get()))
+
+
+@sweep
+def gated_total(gate: Cursor, x: Cursor) -> Lanes:
+    return where(gate.get() == 0.0, 0.0, gate.get() * x.get())
 
 
 @sweep

@@ -38,35 +38,44 @@ def as_innovations(series: np.ndarray, x: np.ndarray, g: np.ndarray) -> Iterator
     filter_rows(g, a - c, -c, True)
 
 
+def _response(
+    machine: Machine, draws: np.ndarray, span: slice, probes: np.ndarray, step: float
+) -> np.ndarray:
+    """The negative Hessian at each draw, times each probe: (probe, draw, element)."""
+    found = np.empty((len(probes), len(draws), probes.shape[-1]))
+    unmoved = machine.map(draws)[:, span]
+    for row, probe in zip(found, probes):
+        moved = draws.copy()
+        moved[:, span] += step * probe
+        row[:] = (unmoved - machine.map(moved)[:, span]) / step
+    return found
+
+
 def _curvature(
-    machine: Machine, theta: np.ndarray, span: slice, step: float
+    machine: Machine, draws: np.ndarray, span: slice, step: float
 ) -> tuple[float, np.ndarray, np.ndarray] | None:
-    """ρ, and the diagonal and subdiagonal of the negative Hessian in s, if that is all of it."""
+    """The mean ρ, and diagonal and subdiagonal of the negative Hessian in s, if that is all."""
     n = span.stop - span.start
-
-    def response(probes: np.ndarray) -> np.ndarray:
-        points = np.repeat(theta[None], len(probes) + 1, 0)
-        points[1:, span] += step * probes
-        gradients = machine.map(points)[:, span]
-        return (gradients[0] - gradients[1:]) / step
-
-    t = np.arange(n)
-    (column,) = response(1.0 * (t == n // 2)[None])
-    if not abs(column[n // 2 - 1]) > 1e-4 * abs(column[n // 2]):
-        return None
-    rho = column[n // 2 - 2] / column[n // 2 - 1]
-    # Three combs find a tridiagonal matrix, and a fourth pattern tests that it is one.
-    combs = np.array([t % 3 == 0, t % 3 == 1, t % 3 == 2, t * t % 7 < 2], np.float64)
-    probes = combs.copy()
-    probes[:, 1:] -= rho * combs[:, :-1]
-    found = response(probes)
-    found[:, :-1] -= rho * found[:, 1:]
-    middle, below, test = found[t % 3, t], found[t[:-1] % 3, t[1:]], combs[3]
-    expected = middle * test
-    expected[1:] += below * test[:-1]
-    expected[:-1] += below * test[1:]
-    fits = np.abs(expected - found[3]).sum() < 1e-3 * np.abs(below).sum()
-    return (rho, middle, below) if fits and abs(rho) < 1.01 else None
+    t, half = np.arange(n), n // 2
+    for some in (draws[:1], draws):  # one draw rules out most latents
+        (columns,) = _response(machine, some, span, 1.0 * (t == half)[None], step)
+        if not (abs(columns[:, half - 1]) > 1e-4 * abs(columns[:, half])).all():
+            return None
+        rho = columns[:, half - 2, None] / columns[:, half - 1, None]
+        # Three combs find a tridiagonal matrix, and a fourth pattern tests that it is one.
+        combs = np.array([t % 3 == 0, t % 3 == 1, t % 3 == 2, t * t % 7 < 2], np.float64)
+        probes = np.repeat(combs[:, None], len(some), 1)
+        probes[..., 1:] -= rho * combs[:, None, :-1]
+        found = _response(machine, some, span, probes, step)
+        found[..., :-1] -= rho * found[..., 1:]
+        middle, below, test = found[t % 3, :, t].T, found[t[:-1] % 3, :, t[1:]].T, combs[3]
+        expected = middle * test
+        expected[:, 1:] += below * test[:-1]
+        expected[:, :-1] += below * test[1:]
+        fits = np.abs(expected - found[3]).sum(1) < 1e-3 * np.abs(below).sum(1)
+        if not (fits.all() and abs(rho).max() < 1.01):
+            return None
+    return sum(rho[:, 0]) / len(draws), sum(middle) / len(draws), sum(below) / len(draws)
 
 
 @np.errstate(all="ignore")
@@ -75,13 +84,9 @@ def fit(machine: Machine, spans: list[slice], thetas: np.ndarray, scale: np.ndar
     series = np.zeros((2, thetas.shape[1]))
     draws = thetas[:: -max(len(thetas) // _PROBED_DRAWS, 1)]
     for span in [span for span in spans if span.stop - span.start >= _SHORTEST]:
-        step, found = 1e-5 * float(np.median(scale[span])), []
-        for theta in draws:
-            if (curvature := _curvature(machine, theta, span, step)) is None:
-                break
-            found.append(curvature)
-        else:
-            rho, middle, below = (np.sum(part, 0) / len(found) for part in zip(*found))
+        step = 1e-5 * float(np.sort(scale[span])[(span.stop - span.start) // 2])
+        if found := _curvature(machine, draws, span, step):
+            rho, middle, below = found
             pivot, carried = float(middle[-1]), []
             for before, link in zip(middle[-2::-1].tolist(), below[::-1].tolist()):
                 carried.append(-link / pivot if pivot > 0 else np.nan)
