@@ -16,6 +16,7 @@ import numpy as np
 
 from foerster.engine import graph
 from foerster.engine.graph import Node
+from foerster.engine.memory import as_doubles
 from foerster.engine.tape import value
 
 # NumPy and SciPy functions by name. `functions` and `ufuncs` fill it in.
@@ -59,22 +60,24 @@ class TracingError(TypeError):
 
 
 class Source:
-    """Where a "data" node came from. NaN stands in for `raw` where `mask` is set.
+    """A copy of what a "data" node came from. NaN stands in for `raw` where `mask` is set.
 
     It becomes doubles only when a formula reads it, as none does a column of labels.
     """
 
     def __init__(self, name: str, raw: np.ndarray, mask: np.ndarray | None) -> None:
-        self.name, self.mask, self._dtype, self._held = name, mask, raw.dtype, raw
+        self.name, self.mask, self._dtype = name, mask, raw.dtype
         if raw.dtype.kind in "iu" and raw.size > 1024 and raw.min() >= 0:
-            self._held = raw.astype(np.min_scalar_type(raw.max()))
+            self.held = raw.astype(np.min_scalar_type(raw.max()), order="C")
+        else:
+            self.held = as_doubles(raw) if raw.dtype == np.float64 else raw.copy()
 
     @property
     def raw(self) -> np.ndarray:
-        return self._held.astype(self._dtype, copy=False)
+        return self.held.astype(self._dtype, copy=False)
 
     def numbers(self) -> np.ndarray:
-        numbers = np.asarray(self._held, np.float64, order="C")
+        numbers = self.held if self.held.dtype == np.float64 else as_doubles(self.held)
         return numbers if self.mask is None else np.where(self.mask, np.nan, numbers)
 
 
@@ -392,7 +395,7 @@ def as_array(x: Any) -> Array:
     if x is None:
         raise TypeError("Expected numbers, and got None.")
     if isinstance(x, np.ma.MaskedArray):
-        return data("a masked array", x.data.copy(), np.ma.getmaskarray(x).copy())
+        return data("a masked array", x.data, np.ma.getmaskarray(x).copy())
     raw = with_gaps_as_nan(np.asarray(x))
     if raw.dtype.kind not in "fiub":
         items = raw.ravel().tolist() if raw.dtype.kind in "OUS" else []

@@ -355,7 +355,7 @@ def pull_back(
         else:
             for arg, array in zip(node.args, _arrays(node, g.spread(node.shape), wanted)):
                 if array is not None and arg in active:
-                    skips = op in ("max", "loop", "recurrence") or (
+                    skips = op in ("max", "loop", "recurrence", "log_recurrence") or (
                         op == "take" and arg.op in PARTIALS
                     )
                     gated = skips or g.gate is not None
@@ -377,6 +377,14 @@ def _arrays(node: Node, g: Node, wanted: list[bool]) -> Sequence[Node | None]:
         in_factors = apply("gate", later, states)
         in_factors = graph.sum_all(in_factors) if factors.size == 1 else in_factors
         return [in_factors, later, graph.segment(adjoints, first, ())]
+    if node.op == "log_recurrence":
+        (a, c), (_, states, room) = node.args, node.attr.slopes_in_a
+        shapes = [(room,), node.attr.slopes_in_a, c.shape]
+        size = sum(map(math.prod, shapes))
+        _, in_a, in_c = graph.split(
+            Node(f"{node.op}_slopes", (a, node, g), (size,), node.attr), shapes
+        )
+        return [graph.rearrange(in_a, lambda at: at[..., :states]), in_c]
     if node.op == "loop":
         return [x if want else None for x, want in zip(_through_loop(node, g, wanted), wanted)]
     if node.op in ("take", "scatter"):

@@ -7,7 +7,7 @@ import numpy as np
 
 from foerster.engine.jit import inner
 from foerster.engine.lanes import WIDTH
-from foerster.engine.memory import Pointer, at, doubles, integers
+from foerster.engine.memory import LARGE, Pointer, at, doubles, integers
 from foerster.engine.vectors import fill
 
 _FREE, _END = range(2)
@@ -29,7 +29,7 @@ def matrix_size(rows: int, columns: int) -> int:
 
 def buffer(size: int) -> np.ndarray:
     """Memory for a heap. A large one is mapped, since the allocator would keep it after its use."""
-    return np.empty(size) if size < 1 << 17 else np.frombuffer(mmap.mmap(-1, 8 * size))
+    return np.empty(size) if size < LARGE else np.frombuffer(mmap.mmap(-1, 8 * size))
 
 
 @inner

@@ -13,7 +13,7 @@ import numpy as np
 from foerster.engine import graph
 from foerster.engine.array import FUNCTIONS, Array, as_array, tracer
 from foerster.engine.graph import Node
-from foerster.engine.tape import value
+from foerster.engine.tape import known_index, value
 
 
 class _Listed(Array):
@@ -99,7 +99,8 @@ def _positions(index: Array | int, length: int, groups: Any) -> Node:
     if isinstance(index, _Listed):
         require_in_range(value(index.node), length, -length)
         return graph.constant(value(index.node) % length)
-    require_in_range(value(index.node), length)
+    if not known_index(index.node, length):
+        require_in_range(value(index.node), length)
     return index.node
 
 

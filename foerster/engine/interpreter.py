@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from foerster.engine import incomplete, matrices, variates
-from foerster.engine.instructions import FIELDS, Instruction, Op, call_address, fetch, run_formulas
+from foerster.engine import incomplete, log_recurrence, matrices, variates
+from foerster.engine.handlers import run_light
+from foerster.engine.instructions import FIELDS, Instruction, Op, call_address, fetch
 from foerster.engine.jit import inner, kernel, shared
-from foerster.engine.lanes import WIDTH
-from foerster.engine.memory import Pointer, at, doubles, integers
+from foerster.engine.memory import Pointer, at, doubles, indices, integers
 from foerster.engine.random import fill_normal, fill_uniform
 from foerster.engine.scalars import fma
 from foerster.engine.vectors import add, copy, fill, total
@@ -154,6 +154,10 @@ def _run_heavy(x: Instruction, clock: Pointer) -> None:
         _move_rows(x)
     elif x.op == Op.recurrence:
         _recur(x)
+    elif x.op == Op.log_recurrence:
+        log_recurrence.forward(out, a, b, log_recurrence.Sizes(x.n, x.i, x.j))
+    elif x.op == Op.log_recurrence_slopes:
+        log_recurrence.backward(out, a, b, c, log_recurrence.Sizes(x.n, x.i, x.j))
     elif x.op == Op.cholesky:
         matrices.cholesky(out, a, x.n)
     elif x.op == Op.solve_triangular:
@@ -175,32 +179,17 @@ def _run_heavy(x: Instruction, clock: Pointer) -> None:
 def _run(code_address: int, clock_address: int) -> None:
     code = integers(code_address)
     while True:
-        code = run_formulas(code)
+        code = run_light(code)
         x = fetch(code)
         code = at(code, FIELDS)
         out, a = doubles(x.out), doubles(x.a)
         if x.op == Op.take:
-            index = integers(x.b)
+            index = indices(x.b)
             for e in range(x.n):
                 out[e] = a[index[e]]
         elif x.op == Op.scatter:
             fill(x.i, out, 0.0)
-            _scatter(out, a, integers(x.b), x.n)
-        elif x.op == Op.enter_loop:
-            integers(x.out)[0] = 0
-        elif x.op == Op.read_row:
-            row = at(a, integers(x.b)[0] * x.n)
-            if x.n == 1:
-                fill(WIDTH, out, row[0])
-            else:
-                copy(x.n, out, row)
-        elif x.op == Op.write_row:
-            copy(x.n, at(out, integers(x.b)[0] * x.n), a)
-        elif x.op == Op.repeat_loop:
-            counter = integers(x.out)
-            counter[0] += 1
-            if counter[0] < x.n:
-                code = at(code, -x.i * FIELDS)
+            _scatter(out, a, indices(x.b), x.n)
         elif x.op == Op.sum or x.op == Op.max:
             _reduce(x)
         elif x.op == Op.broadcast:
@@ -208,7 +197,7 @@ def _run(code_address: int, clock_address: int) -> None:
         elif x.op == Op.cumsum:
             _cumsum(x)
         elif x.op == Op.matmul:
-            matrices.matmul(out, a, doubles(x.b), x.i, x.n, x.j)
+            matrices.matmul(out, a, doubles(x.b), x.i, x.n, x.j, x.k)
         elif x.op == Op.stop:
             return
         else:

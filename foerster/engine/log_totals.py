@@ -43,7 +43,7 @@ SPLITS: dict[str, Callable[..., tuple[Lanes, Lanes]]] = {
 
 
 def emit_total(builder: ir.IRBuilder, op: str, n: ir.Value, arrays: Sequence[ir.Value]) -> ir.Value:
-    """The sum of `op` over n elements. Under log1p a product is held less 1, to keep small terms."""
+    """The sum of `op` over n elements. Under log1p a product is held less 1, for accuracy."""
     empty, run = float(op == "log"), INT64(_FACTORS * WIDTH)
     total = cgutils.alloca_once_value(builder, VECTOR([0.0] * WIDTH))
     product = cgutils.alloca_once(builder, VECTOR)

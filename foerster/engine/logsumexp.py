@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from foerster.engine import graph
 from foerster.engine.graph import Node, apply
+from foerster.engine.hidden_chains import as_log_recurrence
 from foerster.engine.rewrite import rebuild
 
 
@@ -47,7 +48,7 @@ def unchained(outputs: Sequence[Node]) -> list[Node]:
             new[node] = graph.reshape(_log_sum(terms_of(node)), node.shape)
         elif node.op == "loop" and not node.known:
             body = replace(node.attr, next=tuple(unchained(node.attr.next)))
-            new[node] = Node("loop", args, node.shape, body)
+            new[node] = as_log_recurrence(node.attr, args) or Node("loop", args, node.shape, body)
         else:
             new[node] = node if args == node.args else rebuild(node, args)
     return [new[node] for node in outputs]

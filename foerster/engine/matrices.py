@@ -35,14 +35,17 @@ def add_rows(out: Pointer, x: Pointer, matrix: Pointer, rows: int, n: int, strid
 
 
 @inner
-def matmul(out: Pointer, a: Pointer, b: Pointer, rows: int, shared: int, columns: int) -> None:
+def matmul(
+    out: Pointer, a: Pointer, b: Pointer, rows: int, shared: int, columns: int, stride: int
+) -> None:
+    """`stride` is that of b's rows or, if b is one column, of a's."""
     if columns == 1:
-        dot_rows(out, a, b, rows, shared, shared)
+        dot_rows(out, a, b, rows, shared, stride)
     elif rows < 3:
         for row in range(rows):
             target = at(out, row * columns)
             fill(columns, target, 0.0)
-            add_rows(target, at(a, row * shared), b, shared, columns, columns)
+            add_rows(target, at(a, row * shared), b, shared, columns, stride)
     else:
         for j in range(0, columns, TILE):
             for i in range(0, rows, TILE):

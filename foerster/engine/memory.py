@@ -10,6 +10,7 @@ from numba import extending, types
 from foerster.engine.lanes import WIDTH
 
 Pointer = Any  # a numba CPointer
+LARGE = 1 << 17  # doubles, from which a further copy of an array counts
 intrinsic: Any = extending.intrinsic  # its declared type describes the typer, not the result
 
 
@@ -62,6 +63,17 @@ def aligned_zeros(size: int) -> np.ndarray:
     return raw[start : start + size]
 
 
+def as_doubles(array: np.ndarray) -> np.ndarray:
+    """A copy. A tape can read a large one in place: it is padded, and by columns if it is tall."""
+    if array.size < LARGE:
+        return np.array(array, np.float64, order="C")
+    is_tall = array.ndim == 2 and array.shape[0] > array.shape[1]
+    copy = aligned_zeros(array.size).reshape(array.shape, order="F" if is_tall else "C")
+    for start in range(0, len(array), 1024):  # a piece at a time turns round in cache
+        copy[start : start + 1024] = array[start : start + 1024]
+    return copy
+
+
 def _from_address(element: Any) -> Any:
     @intrinsic
     def cast(context: Any, address: Any) -> Any:
@@ -73,7 +85,7 @@ def _from_address(element: Any) -> Any:
     return cast
 
 
-doubles, integers = _from_address(types.float64), _from_address(types.int64)
+doubles, integers, indices = map(_from_address, (types.float64, types.int64, types.int32))
 
 
 @intrinsic

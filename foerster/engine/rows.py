@@ -10,12 +10,14 @@ import numpy as np
 from foerster.engine import graph, linalg
 from foerster.engine.graph import ONE, ZERO, Node, apply, reshape
 from foerster.engine.plan import ELEMENTWISE
+from foerster.engine.repeats import number_rows
 from foerster.engine.tape import value
 
 Term = tuple[Node, Node]  # scale × sum(array)
 Affine = list[tuple[np.ndarray, Node]]  # the sum of coefficients @ columns
 _FEWEST_ROWS = 48
 _MOST_COLUMNS = 256
+_PIECE = 16384  # rows that are worked on at a time, to bound the memory of a rewrite
 _BLOCK = 1024  # a dozen vectors of this length stay in the fastest caches
 
 
@@ -34,17 +36,6 @@ def _table(node: Node) -> np.ndarray | None:
     if node.op == "matmul" and node.shape[1] == 1 and node.args[0].known:
         return value(node.args[0]).T
     return None
-
-
-@np.errstate(all="ignore")
-def _distinct_at_least(columns: list[np.ndarray]) -> int:
-    """A bound on the distinct rows, from one array where numbering them takes ten."""
-    keys = np.zeros(len(columns[0]))
-    for column in columns[:8]:
-        keys *= 0.6180339887498949
-        keys += column
-    keys.sort()
-    return int(np.count_nonzero(keys[1:] > keys[:-1]))
 
 
 def _vector_of(product: Node) -> Node:
@@ -75,10 +66,8 @@ class Rows:
 
     def select(self, index: np.ndarray | slice) -> list[Node]:
         """These elements of each flattened output, computing no others where that can be helped."""
-        positions = index
-        if isinstance(index, slice):
-            positions = np.arange(*index.indices(self.outputs[0].size))
-        assert isinstance(positions, np.ndarray)
+        size = self.outputs[0].size
+        positions = np.arange(*index.indices(size)) if isinstance(index, slice) else index
         chosen: dict[Node, Node] = {}
         for node in self.nodes:
             table = self.tables.get(node)
@@ -107,25 +96,17 @@ class Rows:
         columns = [column for table in tables for column in table]
         if not self.separate or not columns:
             return None
-        most, sets = 0.7 * len(columns[0]), np.zeros(len(columns[0]), np.int64)
-        if _distinct_at_least(columns) > most:
-            return None
-        for column in columns:
-            levels, codes = np.unique(column, return_inverse=True)
-            _, first, sets = np.unique(sets * len(levels) + codes, True, True)
-            if len(first) > most:
-                return None
-        return first, sets
+        return number_rows(columns, 7 * len(columns[0]) // 10)
 
-    def affine(self) -> Affine | None:
-        """The first output as a few known columns with latent coefficients, if it is that."""
+    def affine(self, rows: slice) -> Affine | None:
+        """Rows of the first output as a few known columns with latent weights, if it is that."""
         n = self.outputs[0].size
         forms: dict[Node, Affine] = {}
         for node in self.nodes:
             form = (
-                self._affine_leaf(node, n)
+                self._affine_leaf(node, rows)
                 if node in self.tables or _is_single(node)
-                else _combine(node, forms)
+                else _combine(node, forms, rows)
             )
             if form is None or sum(len(columns) for columns, _ in form) > min(
                 _MOST_COLUMNS, n // 3
@@ -134,23 +115,23 @@ class Rows:
             forms[node] = form
         return forms[self.outputs[0]]
 
-    def _affine_leaf(self, node: Node, n: int) -> Affine | None:
+    def _affine_leaf(self, node: Node, rows: slice) -> Affine | None:
         if _is_single(node):
-            return [(np.broadcast_to(1.0, (1, n)), _single(node))]
+            return [(np.broadcast_to(1.0, (1, self.outputs[0].size))[:, rows], _single(node))]
         table = self.tables[node]
         if table is None:
             return None
         if node.op == "take" and not node.known:
             levels = node.args[0].size
             return (
-                [(1.0 * (table == np.arange(levels)[:, None]), node.args[0])]
+                [(1.0 * (table[:, rows] == np.arange(levels)[:, None]), node.args[0])]
                 if levels <= 24
                 else None
             )
-        return [(table, ONE if node.known else _vector_of(node))]
+        return [(table[:, rows], ONE if node.known else _vector_of(node))]
 
 
-def _combine(node: Node, forms: dict[Node, Affine]) -> Affine | None:
+def _combine(node: Node, forms: dict[Node, Affine], rows: slice) -> Affine | None:
     op, first, last = node.op, node.args[0], node.args[-1]
     if op == "reshape":
         return forms[first]
@@ -165,7 +146,7 @@ def _combine(node: Node, forms: dict[Node, Affine]) -> Affine | None:
         if _is_single(factor):
             return [(columns, apply(op, weights, _single(factor))) for columns, weights in forms[x]]
         if factor.known:
-            by = value(factor).ravel()
+            by = value(factor).ravel()[rows]
             return [(getattr(np, op)(columns, by), weights) for columns, weights in forms[x]]
     return None
 
@@ -173,12 +154,18 @@ def _combine(node: Node, forms: dict[Node, Affine]) -> Affine | None:
 def _least_squares(term: Term) -> Term:
     """|A w|² = |R w|², for the triangular factor R of A. Unlike AᵀA, that loses no accuracy."""
     scale, x = term
-    form = Rows(x.args).affine() if x.op == "square" else None
-    if form is None:
+    if x.op != "square":
         return term
-    factor = linalg.triangular_factor(np.concatenate([columns for columns, _ in form]))
+    rows, factor = Rows(x.args), np.empty((0, 0))
+    for start in range(0, x.size, _PIECE):
+        if (form := rows.affine(slice(start, start + _PIECE))) is None:
+            return term
+        # The factor so far stands in for all the earlier rows.
+        tall = np.concatenate([columns for columns, _ in form])
+        factor = linalg.triangular_factor(np.hstack([factor.T, tall]) if start else tall)
     if not np.isfinite(factor).all():
         return term
+    assert form is not None
     weights = reshape(graph.pack([weights for _, weights in form]), (1, len(factor)))
     return scale, apply("square", graph.matmul(weights, graph.constant(factor.T)))
 
@@ -218,7 +205,8 @@ def _merge(terms: list[Term]) -> list[Term]:
         if kind == "squares":
             means = sums / counts
             residuals = (graph.constant(means) - f) * graph.constant(np.sqrt(counts))
-            within = graph.constant(np.square(y - means[sets]).sum())
+            pieces = (slice(start, start + _PIECE) for start in range(0, len(sets), _PIECE))
+            within = graph.constant(sum(np.square(y[at] - means[sets[at]]).sum() for at in pieces))
             merged += [(scale, apply("square", residuals)), (scale, within)]
         else:
             merged.append((scale, graph.constant(sums) * f))

@@ -14,7 +14,7 @@ import numpy as np
 from foerster.engine import graph
 from foerster.engine.formulas import FORMULAS
 from foerster.engine.graph import Node
-from foerster.engine.instructions import ADDRESSES, FIELDS, SHORT, SINGLE, Instruction, Op
+from foerster.engine.instructions import ADDRESSES, FIELDS, LOOPING, SHORT, SINGLE, Instruction, Op
 from foerster.engine.interpreter import Clock, Handle, interpreter, map_rows
 from foerster.engine.lanes import WIDTH
 from foerster.engine.memory import (
@@ -26,13 +26,13 @@ from foerster.engine.memory import (
     room_for,
 )
 from foerster.engine.plan import ELEMENTWISE, Step, plan
+from foerster.engine.pool import REGION, Pool
 
 C_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _OPCODES = {op.name: int(op) for op in Op}
 _NANOSECONDS = {  # for each element
     op.name: 0.7 if Op.exp <= op < Op.stop or Op.take <= op < Op.matmul else 0.1 for op in Op
 }
-_POOL = 1 << 48  # places from here on are in the pool of constants, which threads share
 
 
 class Callout(Protocol):
@@ -50,7 +50,7 @@ class Tape:
     """A function from one flat array to another, as plain arrays."""
 
     code: np.ndarray
-    constants: np.ndarray
+    constants: tuple[np.ndarray, ...]
     arena_size: int
     input_size: int
     output_place: int
@@ -79,9 +79,9 @@ class Machine:
         self.input = arena[: tape.input_size]
         self.output = arena[tape.output_place : tape.output_place + tape.output_size]
         self._code = tape.code.copy()
-        places, base = self._code[:, ADDRESSES], address_of(arena)
-        shift = np.where(places < _POOL, base, address_of(tape.constants) - 8 * _POOL)
-        places[:] = 8 * places + shift
+        base, (regions, offsets) = address_of(arena), np.divmod(tape.code[:, ADDRESSES], REGION)
+        starts = np.array([base, *map(address_of, tape.constants)])
+        self._code[:, ADDRESSES] = starts[regions] + 8 * offsets
         self._functions = {line: out.load(self.failures) for line, out in tape.callouts.items()}
         for line, function in self._functions.items():
             address = ctypes.cast(function, ctypes.c_void_p).value
@@ -127,16 +127,22 @@ class _Assembler:
     def __init__(self) -> None:
         self.code: list[int] = []
         self.callouts: dict[int, Callout] = {}
-        self.pooled: dict[tuple[Node, bool], int] = {}
+        self.pool = Pool()
         self.free: dict[int, list[int]] = defaultdict(list)
-        self.arena_size = self.pool_size = self.noises = 0
+        self.arena_size = self.noises = 0
         self.cost = 0.0
+        self.held: int | None = None  # the place whose vector is in the register too
 
     def emit(
         self, op: str, out: int = 0, *places: int, n: int = 0, i: int = 0, j: int = 0, k: int = 0
     ) -> None:
-        opcode = _OPCODES[SHORT.get(op, op) if 0 < n <= WIDTH else op]
-        self.code += opcode, out, *(*places, 0, 0, 0)[:3], n, i, j, k
+        name = op
+        if 0 < n <= WIDTH and (op, 0) in SHORT:
+            form = places.index(self.held) + 1 if self.held in places else 0
+            name = SHORT.get((op, form), SHORT[op, 0])
+        if op not in LOOPING:
+            self.held = out if name != op or op in SINGLE else None
+        self.code += _OPCODES[name], out, *(*places, 0, 0, 0)[:3], n, i, j, k
         self.cost += 2 + _NANOSECONDS[op] * n * (i * j if op == "matmul" else 1)
 
     @property
@@ -154,12 +160,8 @@ class _Assembler:
         self.arena_size = aligned(self.arena_size, size) + room
         return self.arena_size - room
 
-    def pool(self, node: Node, as_index: bool = False) -> int:
-        if (node, as_index) not in self.pooled:
-            self.pool_size = aligned(self.pool_size, node.size)
-            self.pooled[node, as_index] = _POOL + self.pool_size
-            self.pool_size += padded(node.size) + WIDTH * (node.size != 1)
-        return self.pooled[node, as_index]
+    def index(self, node: Node) -> int:
+        return self.pool.copy(node, value(node), as_index=True)
 
     def assemble(self, outputs: Sequence[Node], inputs: dict[Node, int]) -> list[int]:
         """Emit the code for `outputs`, and return their places."""
@@ -197,12 +199,19 @@ class _Assembler:
         return reserved
 
     def place(self, step: Step) -> int:
-        return self.pool(step.node) if step.op == "known" else step.place
+        if step.op != "known":
+            return step.place
+        array = value(step.node)
+        return (array.flags.c_contiguous and self.pool.borrow(array)) or self.pool.copy(
+            step.node, array
+        )
 
     def lower(self, step: Step) -> None:
         op, node, out = step.op, step.node, step.place
         if op in ("take", "scatter"):
             self.lower_indexing(step)
+        elif op == "matmul":
+            self.lower_product(step)
         elif op in ELEMENTWISE:
             i, j, k, *_ = *[-(arg.node.size != 1) for arg in step.args], 0, 0
             self.emit(op, out, *map(self.place, step.args), n=node.size, i=i, j=j, k=k)
@@ -227,12 +236,13 @@ class _Assembler:
             self.emit(op, out, places[0], n=n, i=outer, j=inner, k=any(backwards))
         elif op == "transpose":
             index = graph.constant(np.arange(node.size).reshape(node.shape[::-1]).T)
-            self.emit("take", out, places[0], self.pool(index, as_index=True), n=node.size)
+            self.emit("take", out, places[0], self.index(index), n=node.size)
         elif op == "recurrence":
             self.emit(op, out, *places, n=node.size - 1, i=-(node.args[0].size > 1), k=node.attr)
-        elif op == "matmul":
-            rows, shared = node.args[0].shape
-            self.emit(op, out, *places, i=rows, n=shared, j=node.args[1].shape[1])
+        elif op in ("log_recurrence", "log_recurrence_slopes"):
+            steps, states, stride = node.attr
+            self.emit(op, out, *places, n=steps, i=states, j=stride)
+            self.cost += steps * (10 + states * padded(states) // 2)
         elif op in ("cholesky", "solve_triangular"):
             self.emit(op, out, *places, n=node.shape[0], i=node.shape[1])
         elif op in ("uniform", "normal"):
@@ -245,12 +255,25 @@ class _Assembler:
         else:
             self.lower_loop(node, out, places)
 
+    def lower_product(self, step: Step) -> None:
+        """The matrix beside a vector may be a block of a large one, with rows `stride` apart."""
+        (rows, shared), columns = step.node.args[0].shape, step.node.shape[1]
+        side, stride, borrowed = int(columns > 1), columns if columns > 1 else shared, None
+        if step.args[side].op == "known" and (rows == 1 or columns == 1):
+            matrix = value(step.node.args[side])
+            if matrix.strides[1] == 8 and (borrowed := self.pool.borrow(matrix)):
+                stride = matrix.strides[0] // 8
+        places = [
+            borrowed if borrowed and at == side else self.place(x) for at, x in enumerate(step.args)
+        ]
+        self.emit("matmul", step.place, *places, i=rows, n=shared, j=columns, k=stride)
+
     def lower_indexing(self, step: Step) -> None:
         (source, index), inner = step.args, step.node.attr
         rows = (source if step.op == "take" else step).node.size // max(inner, 1)
         op, n = step.op, index.node.size
-        if inner == 1 and known_index(index.node, rows):
-            positions = self.pool(index.node, as_index=True)
+        if inner == 1 and rows < 2**31 and known_index(index.node, rows):
+            positions = self.index(index.node)
         else:
             op, positions = f"{op}_checked", self.place(index)
         self.emit(op, step.place, self.place(source), positions, n=n, i=rows, j=inner)
@@ -259,16 +282,24 @@ class _Assembler:
         body, counter = node.attr, self.allocate(1)
         starts, rows, closures = body.group(places)
         histories = [out + offset for offset in body.offsets()[:-1]]
+        inputs = {x: self.allocate(x.size) for x in (*body.states, *body.rows)}
         for state, history, start in zip(body.states, histories, starts):
             self.copy(history, start, state.size)
-        self.emit("enter_loop", counter)
-        top, before, inputs = self.line, self.cost, dict(zip(body.closures, closures))
-        for row, source in zip((*body.states, *body.rows), (*histories, *rows)):
-            inputs[row] = self.allocate(row.size)
-            self.emit("read_row", inputs[row], source, counter, n=row.size)
-        for state, history, result in zip(body.states, histories, self.assemble(body.next, inputs)):
+        self.emit("enter_loop", 0, 0, counter)
+        # One state goes round by a copy, and so in the register if it is short.
+        carried = body.states[-1]
+        self.copy(inputs[carried], starts[-1], carried.size)
+        top, before, held = self.line, self.cost, self.held
+        for row, source in zip(inputs, (*histories, *rows)):
+            if row is not carried:
+                op = "read_number" if row.size == 1 else "read_row"
+                self.emit(op, inputs[row], source, counter, n=row.size)
+        self.held = held if held == inputs[carried] else None
+        results = self.assemble(body.next, inputs | dict(zip(body.closures, closures)))
+        for state, history, result in zip(body.states, histories, results):
             self.emit("write_row", history + state.size, result, counter, n=state.size)
-        self.emit("repeat_loop", counter, n=body.length, i=self.line + 1 - top)
+        self.emit("copy", inputs[carried], results[-1], n=carried.size, i=-1)
+        self.emit("repeat_loop", 0, 0, counter, n=body.length, i=self.line - top)
         self.cost += (self.cost - before) * body.length
 
 
@@ -290,21 +321,14 @@ def lower(source: Node, output: Node) -> Tape:
     if source.size == 1:
         assembler.emit("splat", 0, 0)
     (place,) = assembler.assemble([output], {source: 0})
-    if place >= _POOL:
+    if place >= REGION:
         place, pooled = assembler.allocate(output.size), place
         assembler.copy(place, pooled, output.size)
     assembler.emit("stop")
-    require_memory(assembler.arena_size + assembler.pool_size, "The model's arrays")
-    constants = aligned_zeros(assembler.pool_size + WIDTH)
-    for (node, as_index), place_in_pool in assembler.pooled.items():
-        pool, start = constants.view(np.int64) if as_index else constants, place_in_pool - _POOL
-        if node.size == 1:
-            pool[start : start + WIDTH] = value(node).item()
-        else:
-            pool[start : start + node.size].reshape(node.shape)[...] = value(node)
+    require_memory(assembler.arena_size + assembler.pool.size, "The model's arrays")
     code = np.array(assembler.code, np.int64).reshape(-1, FIELDS)
     sizes = assembler.arena_size, source.size, place, output.size
-    return Tape(code, constants, *sizes, assembler.callouts, assembler.cost)
+    return Tape(code, assembler.pool.regions(), *sizes, assembler.callouts, assembler.cost)
 
 
 # Known nodes are evaluated on demand: by NumPy where it is exact, else by the tape's own kernels.
@@ -315,7 +339,8 @@ def known_index(index: Node, length: int) -> bool:
     if not index.known:
         return False
     at = value(index)
-    return not at.size or bool(at.min() >= 0 and at.max() < length and (at == np.floor(at)).all())
+    is_whole = index.op == "groups" or (at == np.floor(at)).all()
+    return not at.size or bool(is_whole and at.min() >= 0 and at.max() < length)
 
 
 def _take(node: Node, x: np.ndarray, index: np.ndarray) -> np.ndarray | None:
@@ -331,7 +356,9 @@ _EXACT_UFUNCS = (
 _MOVES: dict[str, Callable[..., Any]] = {
     "reshape": lambda node, x: x,
     "transpose": lambda node, x: x.T,
-    "segment": lambda node, x: x.ravel()[node.attr : node.attr + node.size],
+    "segment": lambda node, x: (x.ravel() if x.flags.c_contiguous else x.flat)[
+        node.attr : node.attr + node.size
+    ],
     "pack": lambda node, *pieces: np.concatenate([piece.ravel() for piece in pieces]),
     "broadcast": lambda node, x: np.broadcast_to(
         x.reshape(node.attr[0], 1, node.attr[2]), node.attr

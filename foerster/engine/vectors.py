@@ -1,6 +1,19 @@
 """Vector loops that the interpreter and the samplers share. Each is called with a length first."""
 
+import math
+
+from foerster.engine.jit import inner
 from foerster.engine.lanes import Cursor, Lanes, fma, sweep, where
+from foerster.engine.memory import Pointer
+
+
+@inner
+def largest(n: int, x: Pointer) -> float:
+    """The maximum, where NaN counts as -inf."""
+    top = -math.inf
+    for i in range(n):
+        top = x[i] if x[i] > top else top
+    return top
 
 
 @sweep

@@ -9,7 +9,8 @@ from foerster.engine.jit import inner
 from foerster.engine.lanes import WIDTH, Cursor, Lanes, fma, sweep, where
 from foerster.engine.memory import Pointer, at, pointer
 from foerster.engine.scalars import log
-from foerster.inference.resampling import exponentiate, largest
+from foerster.engine.vectors import largest
+from foerster.inference.resampling import exponentiate
 from foerster.inference.swarm import (
     ESS,
     EVIDENCE,
@@ -130,7 +131,7 @@ def summarise(s: Swarm, wiring: Wiring, out: Pointer) -> bool:
     """Finish a step and write its row of the history, unless no weight is left."""
     totals, shift = s.totals, 0.0
     if not 1e-100 < _over_blocks(s, 0) < 1e100:  # only then is the search for a maximum needed
-        shift = largest(stored(s, LOG_WEIGHT, 0), s.size)
+        shift = largest(s.size, stored(s, LOG_WEIGHT, 0))
         if not abs(shift) < math.inf:
             return False
         for block in range(len(s.sums)):

@@ -14,19 +14,11 @@ from foerster.engine.lanes import WIDTH, Cursor, Lanes, sweep, where
 from foerster.engine.memory import Pointer, pointer
 from foerster.engine.random import fill_uniform, uniform
 from foerster.engine.scalars import log
+from foerster.engine.vectors import largest
 
 SCHEMES = ("systematic", "stratified", "residual", "multinomial")
 _SYSTEMATIC, _STRATIFIED, _RESIDUAL, _MULTINOMIAL = range(len(SCHEMES))
 SPARE = 24  # what `choose_ancestors` may write past `count`, in its output and its scratch
-
-
-@inner
-def largest(x: Pointer, n: int) -> float:
-    """The maximum, where NaN counts as -inf."""
-    top = -math.inf
-    for i in range(n):
-        top = x[i] if x[i] > top else top
-    return top
 
 
 @sweep
@@ -95,7 +87,7 @@ def choose_ancestors(
 
 @kernel
 def _normalise(x: np.ndarray, n: int) -> tuple[float, float]:
-    top = largest(pointer(x), n)
+    top = largest(n, pointer(x))
     total, squares = exponentiate(n, pointer(x), pointer(x), top)
     if not total > 0:
         return top, 0.0

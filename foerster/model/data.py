@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from foerster.engine.array import Array, as_array, data, with_gaps_as_nan
+from foerster.engine.functions import stack
 
 
 class Labels:
@@ -78,7 +79,7 @@ class Table(Array):
     @property
     def node(self) -> Any:  # type: ignore[override]
         if "_matrix" not in vars(self):
-            self._matrix = np.stack([as_array(c) for c in self.columns.values()], axis=1).node  # type: ignore[attr-defined]
+            self._matrix = stack([*self.columns.values()]).T.node
         return self._matrix
 
     @property
@@ -139,7 +140,7 @@ def unshared(bound: Any) -> Any:
 
 def _column(name: str, raw: np.ndarray) -> Array | Labels:
     raw = with_gaps_as_nan(raw)
-    return data(name, raw) if raw.dtype.kind in "fiub" else Labels(name, raw)
+    return data(name, raw) if raw.dtype.kind in "fiub" else Labels(name, raw.copy())
 
 
 def _table(name: str, given: Any, keys: list[Any]) -> Table:
@@ -158,7 +159,7 @@ def bind(name: str, given: Any) -> Any:
         if given.dtype.kind not in "fiub":
             return _column(name, np.array(given.tolist(), object))
         mask = np.ma.getmaskarray(given).copy()
-        return data(name, given.data.copy(), mask if mask.any() else None)
+        return data(name, given.data, mask if mask.any() else None)
     if hasattr(given, "columns") and hasattr(given, "__array__"):
         return _table(name, given, list(given.columns))
     if isinstance(given, np.ndarray) and given.dtype.names:
@@ -178,4 +179,4 @@ def bind(name: str, given: Any) -> Any:
         if raw.dtype.kind == "O" and any(callable(x) or isinstance(x, dict) for x in given):
             return [bind(f"{name}[{i}]", item) for i, item in enumerate(given)]
         return _column(name, np.array(given, object) if raw.dtype.kind in "US" else raw)
-    return _column(name, np.array(given, order="C")) if hasattr(given, "__array__") else given
+    return _column(name, np.asarray(given)) if hasattr(given, "__array__") else given

@@ -10,6 +10,7 @@ import numpy as np
 from foerster.engine import graph
 from foerster.engine.array import Array, as_array
 from foerster.engine.graph import Node
+from foerster.engine.memory import LARGE
 from foerster.engine.tape import value
 from foerster.model.data import Labels, bind
 from foerster.model.trace import current, data_behind
@@ -45,7 +46,9 @@ def _encode(name: str, raw: np.ndarray, order: list[Any] | None) -> tuple[list[A
         )
     if raw.dtype.kind != "O":
         distinct = np.unique(raw)
-        codes = distinct.searchsorted(raw.ravel())  # in far less memory than return_inverse takes
+        codes = np.empty(raw.size, np.min_scalar_type(len(distinct)))
+        for start in range(0, raw.size, LARGE):  # in far less memory than return_inverse takes
+            codes[start : start + LARGE] = distinct.searchsorted(raw.ravel()[start : start + LARGE])
         labels = distinct if raw.dtype.kind == "M" else distinct.tolist()
         return [_plain(label) for label in labels], codes.reshape(raw.shape)
     items = raw.ravel().tolist()
@@ -176,7 +179,7 @@ def groups(labels: Any) -> Groups:
     elif isinstance(labels, Array):
         name = ", ".join(leaf.attr.name for leaf in data_behind(labels.node)) or "the labels"
         is_given = labels.node.op == "data" and labels.node.attr.mask is None
-        raw, order = labels.node.attr.raw if is_given else labels.concrete("fo.groups"), None
+        raw, order = labels.node.attr.held if is_given else labels.concrete("fo.groups"), None
     else:
         raise TypeError(f"fo.groups needs one label per row, not {labels!r}.")
     earlier = trace.fitted.groups[len(trace.groups) :] if trace.fitted else []

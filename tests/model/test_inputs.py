@@ -462,7 +462,7 @@ def test_python_loops_cost_in_proportion_to_their_length(model):
             tape = Joint(fo.model(model)(np.arange(length) / 7).trace()).density_tape(True)
         finally:
             sys.setprofile(None)
-        return np.array([calls[0], len(tape.code), tape.arena_size + tape.constants.size])
+        return np.array([calls[0], len(tape.code), tape.arena_size + sum(map(len, tape.constants))])
 
     cost(2)
     assert (cost(400) < 4.4 * cost(100)).all()
