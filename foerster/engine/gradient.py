@@ -178,10 +178,6 @@ def _elementwise(node: Node, which: int, g: Cotangent) -> Cotangent:
     return _cotangent(g.scale, graph.sum_all(array), g.gate is not None)
 
 
-def _lower_mask(n: int, diagonal: float = 1.0) -> Node:
-    return graph.constant(np.tri(n, k=-1) + diagonal * np.eye(n))
-
-
 def _structural(node: Node, which: int, g: Node) -> Node:
     """The cotangent of one argument of a node that is not elementwise, in any shape of its size."""
     op, x = node.op, node.args[which]
@@ -208,13 +204,12 @@ def _structural(node: Node, which: int, g: Node) -> Node:
             return Node(op, (transpose(g), a), (1, b.size))
         return matmul(transpose(a), g) if which else matmul(g, transpose(b))
     if op == "solve_triangular":
-        in_b = graph.solve_lower(node.args[0], g, transposed=True)
-        return in_b if which else matmul(in_b, transpose(node)) * -_lower_mask(x.shape[0])
-    if op == "cholesky":  # Murray (2016), arXiv:1602.07527
-        half = _lower_mask(x.shape[0], 0.5)
-        inner = graph.solve_lower(node, matmul(transpose(node), g) * half, transposed=True)
-        both = graph.solve_lower(node, transpose(inner), transposed=True)
-        return (both + transpose(both)) * half
+        in_b = Node("solve_transposed", (node.args[0], g), g.shape)
+        return (
+            in_b if which else matmul(in_b, transpose(node)) * -graph.constant(np.tri(x.shape[0]))
+        )
+    if op == "cholesky":
+        return Node("cholesky_slopes", (node, g), x.shape)
     if op == "call" and node.size == x.size + 1:
         return graph.segment(g, 0, ()) * graph.segment(node, 1, x.shape)
     raise TypeError(
@@ -378,11 +373,11 @@ def _arrays(node: Node, g: Node, wanted: list[bool]) -> Sequence[Node | None]:
         in_factors = graph.sum_all(in_factors) if factors.size == 1 else in_factors
         return [in_factors, later, graph.segment(adjoints, first, ())]
     if node.op == "log_recurrence":
-        (a, c), (_, states, room) = node.args, node.attr.slopes_in_a
+        c, (_, states, room) = node.args[1], node.attr.slopes_in_a
         shapes = [(room,), node.attr.slopes_in_a, c.shape]
         size = sum(map(math.prod, shapes))
         _, in_a, in_c = graph.split(
-            Node(f"{node.op}_slopes", (a, node, g), (size,), node.attr), shapes
+            Node(f"{node.op}_slopes", (node, g), (size,), node.attr), shapes
         )
         return [graph.rearrange(in_a, lambda at: at[..., :states]), in_c]
     if node.op == "loop":

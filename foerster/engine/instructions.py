@@ -19,10 +19,11 @@ ITERATIVE = (
 )  # fmt: skip
 _SUMS = ("dot", "total", "gated_dot", "gated_total")
 SINGLE = ("splat", *_SUMS, *(f"total_{op}" for op in SPLITS))
+TRIANGULAR = ("cholesky", "cholesky_slopes", "solve_triangular", "solve_transposed")
 LOOPING = ("enter_loop", "read_number", "read_row", "write_row", "repeat_loop")
 _STRUCTURAL = (
     "stop", *SINGLE, *LOOPING, "sum", "max", "broadcast", "cumsum", "recurrence",
-    "take", "scatter", "take_checked", "scatter_checked", "matmul", "cholesky", "solve_triangular",
+    "take", "scatter", "take_checked", "scatter_checked", "matmul", *TRIANGULAR,
     "log_recurrence", "log_recurrence_slopes", "uniform", "normal", "call",
 )  # fmt: skip
 

@@ -157,9 +157,13 @@ def _run_heavy(x: Instruction, clock: Pointer) -> None:
     elif x.op == Op.log_recurrence:
         log_recurrence.forward(out, a, b, log_recurrence.Sizes(x.n, x.i, x.j))
     elif x.op == Op.log_recurrence_slopes:
-        log_recurrence.backward(out, a, b, c, log_recurrence.Sizes(x.n, x.i, x.j))
+        log_recurrence.backward(out, a, b, log_recurrence.Sizes(x.n, x.i, x.j))
     elif x.op == Op.cholesky:
         matrices.cholesky(out, a, x.n)
+    elif x.op == Op.cholesky_slopes:
+        matrices.cholesky_slopes(out, a, b, x.n)
+    elif x.op == Op.solve_transposed:
+        matrices.solve_transposed(out, a, b, x.n, x.i)
     elif x.op == Op.solve_triangular:
         matrices.solve_lower(out, a, b, x.n, x.i)
     elif x.op == Op.uniform or x.op == Op.normal:

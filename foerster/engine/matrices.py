@@ -97,3 +97,46 @@ def solve_lower(out: Pointer, lower: Pointer, b: Pointer, n: int, columns: int) 
         for j in range(0, columns, TILE):
             left, target = Strided(at(lower, i * n), n, 1), at(out, i * columns + j)
             tiles.solve(target, left, at(out, j), columns, n - i, i, columns - j)
+
+
+@inner
+def _substitute_back(x: Pointer, lower: Pointer, n: int, columns: int, is_lower: bool) -> None:
+    """x = L⁻ᵀ x, or only its lower triangle. Read backwards, Lᵀ is a lower triangle too."""
+    last = at(x, (n - 1) * columns)
+    for i in range(0, n, TILE):
+        left = Strided(at(lower, n * n - 1 - i), -1, -n)
+        for j in range(0, n - i if is_lower else columns, TILE):
+            tiles.solve(
+                at(last, j - i * columns), left, at(last, j), -columns, n - i, i, columns - j
+            )
+
+
+@inner
+def solve_transposed(out: Pointer, lower: Pointer, b: Pointer, n: int, columns: int) -> None:
+    copy(n * columns, out, b)
+    _substitute_back(out, lower, n, columns, False)
+
+
+@inner
+def cholesky_slopes(out: Pointer, lower: Pointer, g: Pointer, n: int) -> None:
+    """The slopes in a matrix's lower triangle, from those `g` in its factor L.
+
+    They are those of L⁻ᵀ S L⁻¹, halved on the diagonal, where the symmetric S has the lower
+    triangle of Lᵀ g (Murray 2016, arXiv:1602.07527).
+    """
+    for i in range(0, n, TILE):
+        left = Strided(at(lower, i * n + i), 1, n)
+        for j in range(0, i + 1, TILE):
+            tiles.multiply(at(out, i * n + j), left, at(g, i * n + j), n, n - i, n - i, n - j)
+    for i in range(n):
+        for j in range(i):
+            out[j * n + i] = out[i * n + j]
+    _substitute_back(out, lower, n, n, False)
+    for i in range(n):
+        for j in range(i):
+            out[i * n + j] = out[j * n + i]
+    _substitute_back(out, lower, n, n, True)
+    for i in range(n):
+        out[i * n + i] *= 0.5
+        for j in range(i + 1, n):
+            out[i * n + j] = 0.0

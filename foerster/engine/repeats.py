@@ -36,9 +36,8 @@ def _refine(sets: np.ndarray, column: int, step: int, found: np.ndarray, slots: 
 
 def number_rows(columns: list[np.ndarray], most: int) -> tuple[np.ndarray, np.ndarray] | None:
     """The first row of each set of identical rows, and each row's set; None if over `most` sets."""
-    sets = buffer(len(columns[0])).view(np.int64)
+    sets, count = np.zeros(len(columns[0]), np.int32), 0
     found, slots = buffer(most).view(np.int32).reshape(most, 2), buffer(most).view(np.int32)
-    sets[:] = count = 0
     for column in columns:
         slots[:] = -1
         count = _refine(sets, address_of(column), column.strides[0] // 8, found, slots)

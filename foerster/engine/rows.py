@@ -9,6 +9,7 @@ import numpy as np
 
 from foerster.engine import graph, linalg
 from foerster.engine.graph import ONE, ZERO, Node, apply, reshape
+from foerster.engine.memory import LARGE
 from foerster.engine.plan import ELEMENTWISE
 from foerster.engine.repeats import number_rows
 from foerster.engine.tape import value
@@ -96,7 +97,8 @@ class Rows:
         columns = [column for table in tables for column in table]
         if not self.separate or not columns:
             return None
-        return number_rows(columns, 7 * len(columns[0]) // 10)
+        n = len(columns[0])  # the search takes memory for each set, so long rows must repeat more
+        return number_rows(columns, min(7 * n // 10, max(LARGE, n // 8)))
 
     def affine(self, rows: slice) -> Affine | None:
         """Rows of the first output as a few known columns with latent weights, if it is that."""
@@ -199,13 +201,20 @@ def _merge(terms: list[Term]) -> list[Term]:
     if found is None:
         return terms
     first, sets = found
-    counts, merged = np.bincount(sets), []
+    pieces = [slice(start, start + _PIECE) for start in range(0, len(sets), _PIECE)]
+
+    def add_up(y: np.ndarray) -> np.ndarray:
+        sums = np.zeros(len(first))
+        for at in pieces:
+            np.add.at(sums, sets[at], y[at])
+        return sums
+
+    counts, merged = add_up(np.broadcast_to(1.0, sets.shape)), []
     for (scale, _), (kind, y, _), f in zip(terms, outcomes, rows.select(first)):
-        sums = counts if y is None else np.bincount(sets, y)
-        if kind == "squares":
+        sums = counts if y is None else add_up(y)
+        if kind == "squares" and y is not None:
             means = sums / counts
             residuals = (graph.constant(means) - f) * graph.constant(np.sqrt(counts))
-            pieces = (slice(start, start + _PIECE) for start in range(0, len(sets), _PIECE))
             within = graph.constant(sum(np.square(y[at] - means[sets[at]]).sum() for at in pieces))
             merged += [(scale, apply("square", residuals)), (scale, within)]
         else:

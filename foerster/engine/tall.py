@@ -17,7 +17,7 @@ from foerster.engine.plan import ELEMENTWISE
 from foerster.engine.rewrite import rebuild
 from foerster.engine.tape import known_index, value
 
-_WIDEST, _ROWS_PER_COLUMN = 16, 12
+_WIDEST, _ROWS_PER_COLUMN, _MOST_PRODUCTS = 16, 12, 64
 _MOVES = ("reshape", "segment", "transpose", "broadcast", "pack")
 
 
@@ -73,6 +73,7 @@ class _Splitter:
     def __init__(self) -> None:
         self.wholes: dict[Node, Node] = {}
         self.columns: dict[Node, list[Node]] = {}
+        self.rows: dict[Node, list[Node]] = {}  # of a tall array's transpose
         self.moved: set[Node] = set()  # the elements of columns, in another arrangement
 
     def is_split(self, node: Node) -> bool:
@@ -80,7 +81,13 @@ class _Splitter:
 
     def visit(self, node: Node) -> None:
         split = any(map(self.is_split, node.args))
-        if columns := self._columns_of(node, split):
+        if rows := self._rows_of(node, split):
+            self.rows[node], self.wholes[node] = rows, self._stacked(node, rows)
+        elif node.op == "sum" and node.attr == (1, len(self.rows.get(node.args[0], ())), node.size):
+            self.wholes[node] = graph.broadcast_to(
+                graph.add_all(self.rows[node.args[0]]), node.shape
+            )
+        elif columns := self._columns_of(node, split):
             self.columns[node] = columns
             self.wholes[node] = self._joined(node, columns)
         elif split and _is_move(node) and node.size:
@@ -112,6 +119,10 @@ class _Splitter:
     def pick(self, node: Node, at: np.ndarray) -> Node:
         """Some elements of a node, from as far back through its moves as they can be followed."""
         while not node.known:
+            if rows_of := self.rows.get(node):
+                which, places = np.divmod(at, node.shape[1])
+                if which.min() == which.max():
+                    return _elements(rows_of[which[0]], places)
             if self.is_split(node) and (width := len(self.columns.get(node, ())) or _width(node)):
                 rows, which = np.divmod(at, width)
                 if which.min() < which.max():
@@ -133,6 +144,21 @@ class _Splitter:
             return self.columns[node]
         return [self.pick(node, np.arange(k, node.size, width)) for k in range(width)]
 
+    def _rows_of(self, node: Node, split: bool) -> list[Node] | None:
+        """As a multivariate normal's density has them: a solve for many vectors, then squares."""
+        first, last = node.args[0], node.args[-1]
+        if node.op == "transpose" and split and (width := _width(first)):
+            return self.split(first, width)
+        if node.op in ELEMENTWISE and len(node.args) == 1 and first in self.rows:
+            return [apply(node.op, row) for row in self.rows[first]]
+        if node.op == "solve_triangular" and last in self.rows and first.size <= _MOST_PRODUCTS:
+            k = len(self.rows[last])
+            inverse = graph.solve_lower(self.whole(first), graph.constant(np.eye(k)))
+            weights = graph.split(inverse, [()] * first.size)
+            products = (zip(self.rows[last], weights[i * k : i * k + i + 1]) for i in range(k))
+            return [graph.add_all([x * y for x, y in pairs]) for pairs in products]
+        return None
+
     def _columns_of(self, node: Node, split: bool) -> list[Node] | None:
         width = _width(node)
         if width and node.op in ELEMENTWISE and (split or any(map(_has_short_rows, node.args))):
@@ -143,7 +169,7 @@ class _Splitter:
         if a.known and _width(node):
             weights = (graph.broadcast_to(x, b.shape[:1]) for x in self.split(b, width))
             return [reshape(graph.matmul(a, reshape(x, (x.size, 1))), (n,)) for x in weights]
-        if not a.known and _width(a) and (split or width > 1) and 0 < b.size <= 4 * _WIDEST:
+        if not a.known and _width(a) and (split or width > 1) and 0 < b.size <= _MOST_PRODUCTS:
             ours, numbers = self.split(a, a.shape[1]), self.split(b, b.size)
             products = (zip(ours, numbers[k::width]) for k in range(width))
             return [graph.add_all([x * y for x, y in pairs]) for pairs in products]

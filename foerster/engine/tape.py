@@ -14,7 +14,16 @@ import numpy as np
 from foerster.engine import graph
 from foerster.engine.formulas import FORMULAS
 from foerster.engine.graph import Node
-from foerster.engine.instructions import ADDRESSES, FIELDS, LOOPING, SHORT, SINGLE, Instruction, Op
+from foerster.engine.instructions import (
+    ADDRESSES,
+    FIELDS,
+    LOOPING,
+    SHORT,
+    SINGLE,
+    TRIANGULAR,
+    Instruction,
+    Op,
+)
 from foerster.engine.interpreter import Clock, Handle, interpreter, map_rows
 from foerster.engine.lanes import WIDTH
 from foerster.engine.memory import (
@@ -243,8 +252,9 @@ class _Assembler:
             steps, states, stride = node.attr
             self.emit(op, out, *places, n=steps, i=states, j=stride)
             self.cost += steps * (10 + states * padded(states) // 2)
-        elif op in ("cholesky", "solve_triangular"):
+        elif op in TRIANGULAR:
             self.emit(op, out, *places, n=node.shape[0], i=node.shape[1])
+            self.cost += 0.03 * node.size * node.shape[0]
         elif op in ("uniform", "normal"):
             self.emit(op, out, n=node.size, i=self.noises)
             self.noises += 1

@@ -55,6 +55,5 @@ def strays(thetas: np.ndarray, log_densities: np.ndarray) -> list[int]:
         return []
     spreads = graph.constant(thetas[:, :_JUDGED_DRAWS].std(axis=1))
     masses = heights + value(graph.apply("log", spreads)).sum(axis=1)
-    best = masses.argmax()
-    is_stray = (heights < heights[best] - margin) & (masses < masses[best] - margin)
-    return np.flatnonzero(is_stray).tolist()
+    gaps = np.minimum(heights - heights[:, None], masses - masses[:, None])
+    return np.flatnonzero((gaps > margin).any(axis=1)).tolist()
