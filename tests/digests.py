@@ -34,10 +34,27 @@ def volatility(returns):
     fo.scan(day, fo.sample("v0", dist.Normal(-5, 1)), returns)
 
 
+@fo.model
+def structures(x):
+    """A Gaussian process, a hidden chain and a mixture, which have kernels of their own."""
+    s = fo.sample("s", dist.LogNormal(0, 0.3), shape=3)
+    kernel = np.exp(-((x[:20, :1] - x[:20, 0]) ** 2) / s[0]) + s[1] * np.eye(20)
+    fo.observe("smooth", dist.MvNormal(np.zeros(20), kernel), np.sin(x[:20, 0]))
+    moves = np.log(fo.sample("moves", dist.Dirichlet(np.ones((3, 3)))))
+    readings = dist.Normal(np.array([2, 5, 8]), s).logpdf(x[:60, 1:2])
+
+    def forward(before, reading):
+        return fo.math.logsumexp(before[:, None] + moves, axis=0) + reading
+
+    fo.factor("chain", fo.math.logsumexp(fo.scan(forward, readings[0], readings[1:])))
+    fo.factor("mixture", fo.math.logsumexp(readings + moves[0], axis=1).sum())
+
+
 def digests(threads):
     short = fo.NUTS(draws=50, chains=2)
     runs = {name: (model, short) for name, model in BOOK.items()} | {
         "regressions": (regressions(X, HEADS), short),
+        "structures": (structures(X), short),
         "metropolis": (BOOK["golf_logistic"], fo.Metropolis(draws=200)),
         "smc": (BOOK["golf_logistic"], fo.SMC()),
         "filter": (volatility(RETURNS[-30:]), fo.ParticleFilter(particles=20_000)),

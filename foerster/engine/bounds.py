@@ -48,8 +48,6 @@ _RULES: dict[str, Callable[..., Range]] = {
 
 def bounds(node: Node, ranges: dict[Node, Range]) -> Range:
     """An interval that holds every element that is not NaN. `ranges` remembers what is found."""
-    if node.op == "literal":
-        return (node.attr, node.attr) if node.attr == node.attr else ANY
     for part in graph.order([node], lambda x: x.known or x in ranges or x.op not in _RULES):
         if part in ranges:
             continue

@@ -372,7 +372,7 @@ def solve_lower(lower: Node, b: Node, transposed: bool = False) -> Node:
 
 
 def call(function: Any, x: Node, size: int) -> Node:
-    """A `tape.Callout` from flat `x` to `size` numbers.
+    """A `machine.Callout` from flat `x` to `size` numbers.
 
     To be differentiated, these are a value and then its gradient.
     """

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine.heap import Matrix, matrix_size, open_heap, row, top, zeros
+from foerster.engine.heap import Matrix, lay_out, matrix_size, open_heap, row, top, zeros
 from foerster.engine.jit import brief_kernel, inner
 from foerster.engine.lanes import Cursor, Lanes, fma, sweep
 from foerster.engine.matrices import add_rows
-from foerster.engine.memory import Pointer, address_of, aligned_zeros, at, doubles, padded, pointer
+from foerster.engine.memory import Pointer, address_of, aligned_zeros, at, doubles, pointer
 from foerster.engine.vectors import dot, fill, scaled
 
 _EPSILON = 2.0**-52
@@ -50,17 +50,6 @@ def _rotate(x: Cursor, y: Cursor, cosine: Lanes, sine: Lanes) -> None:
     y.set(fma(sine, first, cosine * second))
 
 
-def _zeros(rows: int, columns: int) -> np.ndarray:
-    size = rows * padded(columns)  # aligning a small array takes longer than it saves
-    return (np.zeros(size) if size < 1024 else aligned_zeros(size)).reshape(rows, padded(columns))
-
-
-def _padded_copy(a: np.ndarray, spare_rows: int = 0) -> np.ndarray:
-    copy = _zeros(len(a) + spare_rows, a.shape[1])
-    copy[: len(a), : a.shape[1]] = a
-    return copy
-
-
 def _row_scales(a: np.ndarray) -> np.ndarray:
     """Powers of two that bring each row to about 1: exactly, and so that no square overflows."""
     largest = np.maximum(a.max(axis=1, initial=0.0), -a.min(axis=1, initial=0.0))
@@ -94,18 +83,19 @@ def _matrix(a: np.ndarray) -> Matrix:
 
 
 @brief_kernel
-def _product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-    add_products(_matrix(out), _matrix(a), _matrix(b))
+def _product(a: np.ndarray, b: np.ndarray, out: np.ndarray, memory: np.ndarray) -> None:
+    heap = open_heap(memory)
+    left, right = lay_out(heap, pointer(a), *a.shape), lay_out(heap, pointer(b), *b.shape)
+    add_products(_matrix(out), left, right)
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """a @ b.T."""
     if a.shape[1] != b.shape[1]:
         raise ValueError(f"a @ b.T needs rows of one length, but got {a.shape} and {b.shape}.")
-    left = _padded_copy(a, -len(a) % 4)
-    right = left if b is a else _padded_copy(b, -len(b) % 4)
-    out = np.zeros((len(left), len(right)))
-    _product(left, right, out)
+    out = np.zeros([len(x) + -len(x) % 4 for x in (a, b)])
+    a, b = (np.require(x, np.float64, ["C", "W"]) for x in (a, b))
+    _product(a, b, out, np.empty(matrix_size(*a.shape) + matrix_size(*b.shape)))
     return np.ascontiguousarray(out[: len(a), : len(b)])
 
 
@@ -278,5 +268,5 @@ def triangular_factor(columns: np.ndarray) -> np.ndarray:
     columns = np.ascontiguousarray(columns, dtype=np.float64)
     k, n = columns.shape
     scales, r = _row_scales(columns), np.zeros((k, k))
-    _triangular(address_of(columns), n, scales, _zeros(k, _BLOCK), r)
+    _triangular(address_of(columns), n, scales, aligned_zeros(k * _BLOCK).reshape(k, _BLOCK), r)
     return r / scales

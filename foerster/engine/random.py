@@ -121,16 +121,12 @@ def fill_uniform(out: Pointer, n: int, key0: int, key1: int, a: int, b: int, sta
 @inner
 def fill_normal(out: Pointer, n: int, key0: int, key1: int, a: int, b: int, start: int) -> None:
     """n normals from position `start`, a multiple of 16. It may write 15 elements past n."""
-    # The words are made well ahead of their use, so the integer and vector units work together.
-    groups = (n + 15) >> 4
-    lead = min(groups, 4)
-    for group in range(groups + lead):
-        for block in range(2 * group, min(2 * group + 2, (n + 7) >> 3)):
-            i = 16 * group + 4 * (block & 1)
-            words = _philox(key0, key1, (start >> 3) + block, _NORMAL, a, b)
-            out[i], out[i + 1], out[i + 2], out[i + 3] = words
-        if group >= lead:
-            _box_muller(at(out, 16 * (group - lead)))
+    for block in range((n + 7) >> 3):
+        i = 16 * (block >> 1) + 4 * (block & 1)
+        words = _philox(key0, key1, (start >> 3) + block, _NORMAL, a, b)
+        out[i], out[i + 1], out[i + 2], out[i + 3] = words
+    for i in range(0, n, 16):
+        _box_muller(at(out, i))
 
 
 @inner

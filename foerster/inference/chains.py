@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from foerster.engine.lanes import WIDTH
+from foerster.engine.machine import Machine, Tape
 from foerster.engine.memory import address_of, require_memory
 from foerster.engine.random import stream_key
-from foerster.engine.tape import Machine, Tape
 from foerster.inference import monitor, starts
 from foerster.inference.method import Method, Run
 from foerster.inference.monitor import DONE, STOP, WARMED

@@ -12,9 +12,10 @@ import numpy as np
 
 from foerster.engine import graph, rewrite
 from foerster.engine.lanes import WIDTH
+from foerster.engine.machine import Machine
 from foerster.engine.memory import aligned_zeros, padded, require_memory
 from foerster.engine.random import stream_key
-from foerster.engine.tape import Machine, lower, value
+from foerster.engine.tape import lower, value
 from foerster.inference.filter_kernel import CLOSED, Task, advance
 from foerster.inference.filter_stages import Program
 from foerster.inference.filter_summary import PER_STEP, PER_VALUE

@@ -19,7 +19,8 @@ from foerster.dist.supports import extended_real
 from foerster.engine import graph, rewrite
 from foerster.engine.array import Array, as_array
 from foerster.engine.graph import Node, Shape
-from foerster.engine.tape import Tape, lower, value
+from foerster.engine.machine import Tape
+from foerster.engine.tape import lower, value
 from foerster.engine.ufuncs import where
 from foerster.inference.swarm import FIRST_VALUE, NEWER, OLDER, Wiring
 from foerster.model.series import Series, step_reads, used_rows

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from foerster.engine.heap import buffer
 from foerster.inference import walk
 from foerster.inference.chains import Chain, ChainMethod
 from foerster.inference.starts import State
@@ -48,7 +49,7 @@ class Metropolis(ChainMethod):
         done = walk.sample(
             chain.machine.handle, settings, theta, factor, state["scale"],
             state.get("centre", np.empty(0)), first, int(self.thin or max(1, len(theta) // 2)),
-            thetas, stats, np.empty(walk.heap_size(factor)),
+            thetas, stats, buffer(walk.heap_size(factor)),
         )  # fmt: skip
         if done:
             theta[:] = thetas[done - 1, : len(theta)]

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from foerster.engine.tape import Machine
+from foerster.engine.machine import Machine
 from foerster.inference.preconditioner import filter_rows
 
 _SHORTEST = 48

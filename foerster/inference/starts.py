@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from foerster.engine import graph
+from foerster.engine.machine import Machine, Tape
 from foerster.engine.random import stream_key, uniforms
-from foerster.engine.tape import Machine, Tape, value
+from foerster.engine.tape import value
 from foerster.model.joint import Joint
 
 State = dict[str, np.ndarray]  # all that a chain needs to go on, so that it can be saved

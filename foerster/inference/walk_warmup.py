@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from foerster.engine.heap import Matrix, matrix_size, open_heap, row, top, zeros
+from foerster.engine.heap import Matrix, buffer, matrix_size, open_heap, row, top, zeros
 from foerster.engine.interpreter import Handle, run
 from foerster.engine.jit import inner, kernel
 from foerster.engine.linalg import fold_into_triangle
@@ -132,7 +132,7 @@ def warm_up(chain: Chain, theta: np.ndarray, length: int | None, step_size: floa
     screens = _warm_up(
         chain.machine.handle, Settings(*chain.key, chain.index, 1, chain.monitor), theta, factor,
         scale, centre, scouts, np.array(windows), chain.room(most * n).reshape(most, n),
-        np.empty(size),
+        buffer(size),
     )  # fmt: skip
     chain.machine.raise_failure()
     state = {"theta": theta, "iteration": np.array(0), "factor": factor, "scale": scale}

@@ -17,8 +17,8 @@ from numba.extending import is_jitted
 
 from foerster.engine.graph import Shape
 from foerster.engine.instructions import call_address
+from foerster.engine.machine import C_FUNCTION
 from foerster.engine.memory import address_of, doubles, integers
-from foerster.engine.tape import C_FUNCTION
 from foerster.model.differences import find_wrong_slope
 
 _POINTS_CHECKED = 4
@@ -68,7 +68,7 @@ def _quietly(function: Callable[..., Any], values: Sequence[Any]) -> Any:
 
 
 class Function:
-    """A `tape.Callout` whose output is an array of this shape."""
+    """A `machine.Callout` whose output is an array of this shape."""
 
     value_only: Function | None = None
 

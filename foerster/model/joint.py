@@ -13,7 +13,8 @@ from foerster.engine import graph, sums
 from foerster.engine.array import Array
 from foerster.engine.gradient import gradient
 from foerster.engine.graph import Node
-from foerster.engine.tape import Tape, lower
+from foerster.engine.machine import Tape
+from foerster.engine.tape import lower
 from foerster.model.trace import Site, Trace
 from foerster.model.unfold import Unfolding, parts
 

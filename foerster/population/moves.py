@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from foerster.engine.machine import Machine
 from foerster.engine.memory import address_of, aligned_zeros
-from foerster.engine.tape import Machine
 from foerster.population import chain
 from foerster.population.mixture import Mixture, tamed
 from foerster.population.target import Formula, Target

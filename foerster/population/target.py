@@ -12,7 +12,8 @@ from foerster.engine import graph, rewrite, sums
 from foerster.engine.array import Array, as_array, tracing
 from foerster.engine.gradient import gradient
 from foerster.engine.graph import Node
-from foerster.engine.tape import Machine, Tape, lower
+from foerster.engine.machine import Machine, Tape
+from foerster.engine.tape import lower
 from foerster.model.joint import LIKELIHOOD, Joint
 from foerster.model.trace import Site, Trace, as_model, site_name
 from foerster.model.unfold import Unfolding, parts

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from foerster.engine.tape import Machine, Tape
+from foerster.engine.machine import Machine, Tape
 from foerster.options import cores
 
 _WORTH_THREADS, _LONGEST_SLICE = 0.002, 0.1  # seconds; Ctrl-C waits for one slice

@@ -10,7 +10,8 @@ from scipy import special
 from foerster.engine import graph, rewrite, sums
 from foerster.engine.array import Array
 from foerster.engine.gradient import gradient
-from foerster.engine.tape import Machine, lower
+from foerster.engine.machine import Machine
+from foerster.engine.tape import lower
 from tests.engine.checker import check, close, flat, run, traced
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)

@@ -9,7 +9,7 @@ import pytest
 
 import foerster as fo
 from foerster import dist
-from foerster.engine.tape import Machine
+from foerster.engine.machine import Machine
 from foerster.model.joint import Joint
 from foerster.posterior.pointwise import Pointwise
 
