@@ -34,6 +34,7 @@ _OPCODES = {op.name: int(op) for op in Op}
 _NANOSECONDS = {  # for each element
     op.name: 0.7 if Op.exp <= op < Op.stop or Op.take <= op < Op.matmul else 0.1 for op in Op
 }
+_LANES = np.eye(WIDTH)
 _FILLS_A_VECTOR = {*FORMULAS, *SINGLE, "segment"}
 
 
@@ -160,6 +161,11 @@ class Assembler:
         op, node, out = step.op, step.node, step.place
         if op == "segment":
             self.emit("splat", out, places[0] + node.attr)
+        elif op == "pack" and node.size <= WIDTH and all(x.node.size == 1 for x in step.args):
+            # In the register: a load waits long for a vector that several stores have made.
+            for lane, place in enumerate(places[1:], 1):
+                mask = self.pool.copy(lane, _LANES[lane])
+                self.emit("where", out, mask, place, out if lane > 1 else places[0], n=WIDTH)
         elif op == "pack":
             for arg, place in zip(step.args, places):
                 self.copy(out, place, arg.node.size)

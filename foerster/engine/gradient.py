@@ -288,6 +288,11 @@ def _join(node: Node, pieces: list[tuple[Node, Cotangent]]) -> Cotangent:
 
 def _add_up(node: Node, parts: list[Cotangent], pieces: list[tuple[Node, Cotangent]]) -> Cotangent:
     """The sum of a node's cotangents. `pieces` are those of its parts."""
+    if len(pieces) > 1:  # each x[0] is a node of its own, but they need no scatter to meet
+        same: dict[Any, list[tuple[Node, Cotangent]]] = defaultdict(list)
+        for x, g in pieces:
+            same[(x.attr, x.shape) if x.op == "segment" else x].append((x, g))
+        pieces = [(x[0][0], _add_up(x[0][0], [g for _, g in x], [])) for x in same.values()]
     if len(pieces) <= 3 and all(x.op == "segment" and 2 * x.size > node.size for x, _ in pieces):
         parts += [_join(node, [piece]) for piece in pieces]  # as x[1:] and x[:-1]: no scatter
     else:

@@ -85,7 +85,10 @@ def fit(machine: Machine, spans: list[slice], thetas: np.ndarray, scale: np.ndar
     draws = thetas[:: -max(len(thetas) // _PROBED_DRAWS, 1)]
     for span in [span for span in spans if span.stop - span.start >= _SHORTEST]:
         step = 1e-5 * float(np.sort(scale[span])[(span.stop - span.start) // 2])
-        if found := _curvature(machine, draws, span, step):
+        if not (found := _curvature(machine, draws, span, step)):
+            span = slice(span.start + 1, span.stop)  # a stationary start has a scale of its own
+            found = _curvature(machine, draws, span, step)
+        if found:
             rho, middle, below = found
             pivot, carried = float(middle[-1]), []
             for before, link in zip(middle[-2::-1].tolist(), below[::-1].tolist()):
