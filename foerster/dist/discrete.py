@@ -77,7 +77,7 @@ class Binomial(Distribution):
 
     def rounding_hazard(self, x: Any) -> Any:
         given = vars(self).get("p")
-        if given is None or given.node.known or given.node.op == "expit":  # its log is exact
+        if given is None or given.node.known or given.node.op in ("expit", "ndtr"):  # exact logs
             return None
         advice = "rounds to 1 although failures were seen. Give the chance as logit= or log_q="
         return (given > 1 - 1e-14) & (x < self.n), f"{type(self).__name__}'s p {advice}"

@@ -299,6 +299,7 @@ def _add_up(node: Node, parts: list[Cotangent], pieces: list[tuple[Node, Cotange
         parts.append(_join(node, pieces))
     if len(parts) == 1:
         return parts[0]
+    parts.sort(key=lambda part: not part.array.known)  # data keep their scale, and need no copy
     scale, _, gate = parts[0]
     same_scale, same_gate = all(p.scale is scale for p in parts), all(p.gate is gate for p in parts)
     arrays = [_single(part.array) if same_gate else part.unscaled() for part in parts]

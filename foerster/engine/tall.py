@@ -12,10 +12,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from foerster.engine import graph
+from foerster.engine.assembler import in_range
 from foerster.engine.graph import Node, apply, reshape
 from foerster.engine.plan import ELEMENTWISE
 from foerster.engine.rewrite import rebuild
-from foerster.engine.tape import known_index, value
+from foerster.engine.tape import value
 
 _WIDEST, _ROWS_PER_COLUMN, _MOST_PRODUCTS = 16, 12, 64
 _MOVES = ("reshape", "segment", "transpose", "broadcast", "pack")
@@ -44,10 +45,10 @@ def _origin(node: Node, at: np.ndarray) -> tuple[Node, np.ndarray] | None:
         _, n, inner = node.attr
         return source, at // (n * inner) * inner + at % inner
     if op == "take":
-        if not known_index(node.args[1], source.size // node.attr):
+        rows = value(node.args[1]).ravel()[at // node.attr]
+        if not in_range(rows, source.size // node.attr):
             return None
-        rows = value(node.args[1]).ravel()[at // node.attr].astype(np.intp)
-        return source, rows * node.attr + at % node.attr
+        return source, rows.astype(np.intp) * node.attr + at % node.attr
     start, lowest, highest = 0, at.min(), at.max()
     for piece in node.args[:_WIDEST]:
         if start <= lowest and highest < start + piece.size:
@@ -77,16 +78,12 @@ class _Splitter:
         self.moved: set[Node] = set()  # the elements of columns, in another arrangement
 
     def is_split(self, node: Node) -> bool:
-        return node in self.columns or node in self.moved
+        return node in self.columns or node in self.moved or node in self.rows
 
     def visit(self, node: Node) -> None:
         split = any(map(self.is_split, node.args))
         if rows := self._rows_of(node, split):
             self.rows[node], self.wholes[node] = rows, self._stacked(node, rows)
-        elif node.op == "sum" and node.attr == (1, len(self.rows.get(node.args[0], ())), node.size):
-            self.wholes[node] = graph.broadcast_to(
-                graph.add_all(self.rows[node.args[0]]), node.shape
-            )
         elif columns := self._columns_of(node, split):
             self.columns[node] = columns
             self.wholes[node] = self._joined(node, columns)
@@ -106,9 +103,8 @@ class _Splitter:
 
     def _stacked(self, node: Node, columns: list[Node]) -> Node:
         n = node.size // len(columns)
-        return reshape(
-            graph.pack([graph.broadcast_to(x, (n,)) for x in columns]), (len(columns), n)
-        )
+        packed = graph.pack([graph.broadcast_to(x, (n,)) for x in columns])
+        return reshape(packed, (len(columns), n))
 
     def whole(self, node: Node) -> Node:
         if node in self.moved and node.size and not _width(node):
@@ -140,6 +136,8 @@ class _Splitter:
     def split(self, node: Node, width: int) -> list[Node]:
         if node.size == 1:
             return [reshape(self.whole(node), ())] * width
+        if node.known:
+            return [graph.with_value("constant", x) for x in value(node).reshape(-1, width).T]
         if len(self.columns.get(node, ())) == width:
             return self.columns[node]
         return [self.pick(node, np.arange(k, node.size, width)) for k in range(width)]
@@ -163,13 +161,13 @@ class _Splitter:
         width = _width(node)
         if width and node.op in ELEMENTWISE and (split or any(map(_has_short_rows, node.args))):
             return [apply(node.op, *row) for row in zip(*(self.split(x, width) for x in node.args))]
-        if node.op != "matmul":
+        if node.op != "matmul" or not node.args[1].size:
             return None
         (a, b), (n, width) = node.args, node.shape
         if a.known and _width(node):
             weights = (graph.broadcast_to(x, b.shape[:1]) for x in self.split(b, width))
             return [reshape(graph.matmul(a, reshape(x, (x.size, 1))), (n,)) for x in weights]
-        if not a.known and _width(a) and (split or width > 1) and 0 < b.size <= _MOST_PRODUCTS:
+        if not a.known and _width(a) and (split or width > 1) and b.size <= _MOST_PRODUCTS:
             ours, numbers = self.split(a, a.shape[1]), self.split(b, b.size)
             products = (zip(ours, numbers[k::width]) for k in range(width))
             return [graph.add_all([x * y for x, y in pairs]) for pairs in products]
@@ -178,6 +176,8 @@ class _Splitter:
     def _reduced(self, node: Node) -> Node | None:
         """A sum or a maximum of a split array: along its rows, along its columns, or whole."""
         x = node.args[0]
+        if node.op == "sum" and x in self.rows and node.attr == (1, *x.shape):
+            return graph.broadcast_to(graph.add_all(self.rows[x]), node.shape)
         if node.op not in ("sum", "max", "shift") or not (width := _width(x)):
             return None
         n = x.shape[0]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from foerster.engine import sums
 from foerster.engine.array import tracing
 from foerster.engine.tape import lower
 from foerster.model.trace import Site
@@ -143,7 +144,7 @@ def rounding(post: Any) -> list[str]:
     return [
         f"At site {site.name!r}, {words[site]}."
         for site, record in records.items()
-        if site in suspects and lower(row, record["ruined"]).map(last).any()
+        if site in suspects and lower(row, sums.total([record["ruined"]])[0]).map(last).any()
     ]
 
 

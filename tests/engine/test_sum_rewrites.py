@@ -50,6 +50,7 @@ SOURCES = [
     lambda t: t[:21].reshape(7, 3)[GROUP] * TABLE,
     lambda t: t[:N, None] * t[N : N + 3],
     lambda t: t.reshape(N, 3),
+    lambda t: X[:, :0] @ t[:0].reshape(0, 3) + t[:3],
     lambda t: np.concatenate([np.zeros((N, 1)), X @ t[:10].reshape(5, 2)], axis=1),
 ]
 STEPS = [
@@ -66,6 +67,7 @@ STEPS = [
     lambda x, t: x.T.reshape(N, 3),
     lambda x, t: solve_triangular(np.eye(3) + t[:9].reshape(3, 3) ** 2, x.T, lower=True).T,
     lambda x, t: np.sin(x.T).T,
+    lambda x, t: x @ TABLE[:3] + (x @ TABLE[3])[:, None],
 ]
 ENDS = [
     lambda x, t: x**2,
@@ -90,6 +92,7 @@ def test_a_softmax_regression_moves_no_rows():
     tape = checked(lambda t: dist.Categorical(logit=SOURCES[-1](t)).logpdf(CLASS))
     moves = np.isin(tape.code[:, 0], [Op.take, Op.scatter, Op.broadcast, Op.sum])
     assert tape.code[moves, 5].max() < N
+    assert N not in tape.code[tape.code[:, 0] == Op.copy, 5]
 
 
 def test_a_multivariate_normal_costs_nothing_a_row():
@@ -208,3 +211,19 @@ def test_rows_are_numbered_as_numpy_finds_them():
     assert np.array_equal(table[first][sets], table)
     assert sorted(first) == sorted(np.unique(table, axis=0, return_index=True)[1])
     assert number_rows(list(table.T), 215) is None
+
+
+@pytest.mark.parametrize("n", [1, 2, 7, 8, 9, 17, 30])
+def test_tiled_linear_algebra_agrees_with_numpy_and_with_differences(n):
+    base, right = RNG.normal(size=(2, n, n + 3))
+
+    def formula(t):
+        a = base + np.sin(t[0] * right + t[1])
+        factor = np.linalg.cholesky(a @ a.T + np.eye(n))
+        solved = solve_triangular(factor, right * t[2], lower=True)
+        return np.sin(solved).sum() + np.sin(factor).sum() + (solved[:, 0] @ solved).sum()
+
+    slopes = checked(formula).map(THETAS)[0, :3]
+    steps = 1e-6 * np.eye(3, THETAS.shape[1])
+    differences = [(formula(THETAS[0] + h) - formula(THETAS[0] - h)) / 2e-6 for h in steps]
+    np.testing.assert_allclose(slopes, differences, rtol=1e-5)

@@ -10,6 +10,7 @@ import pytest
 import foerster as fo
 from foerster import dist
 from foerster.inference import chains, monitor, starts
+from foerster.model.joint import Joint
 from tests.models import BOOK, ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Do not trust")
@@ -161,3 +162,19 @@ def test_a_mode_that_holds_some_mass_is_reported_and_not_abandoned():
 def test_a_mode_that_is_low_but_wide_is_not_a_stray():
     thetas = np.random.default_rng(0).normal(size=(3, 50, 2)) * [[[1]], [[1e7]], [[1]]]
     assert starts.strays(thetas, np.repeat([[0.0], [-30], [-30]], 50, 1)) == [2]
+
+
+def test_a_start_on_an_exponential_wall_is_passed_over_and_others_stay_dispersed():
+    @fo.model
+    def wall(steepness):
+        fo.factor("wall", -np.exp(steepness * fo.sample("x", dist.Flat())))
+
+    def found(steepness):
+        joint = Joint(wall(steepness).trace())
+        states = starts.find(joint, joint.density_tape(True), 1, dict.fromkeys(range(40), 0))
+        return np.array([state["theta"][0] for state in states])
+
+    gentle, steep = found(1.0), found(20.0)
+    assert gentle.max() > 1.5
+    assert steep.max() < 1
+    assert np.array_equal(steep[gentle < 0.5], gentle[gentle < 0.5])

@@ -2,6 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from scipy import special
 
 import foerster as fo
 from foerster import dist
@@ -132,3 +133,27 @@ def test_a_fit_takes_little_more_memory_than_its_draws():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < post.table.nbytes + 6e6 * cores()
+
+
+def test_a_series_with_a_stationary_start_gets_a_banded_metric():
+    @fo.model
+    def model(y):
+        z = fo.sample("z", dist.Normal(0, 1), shape=len(y) + 1)
+        path = fo.scan(lambda x, z: 0.99 * x + z, z[0] / np.sqrt(1 - 0.99**2), z[1:], keep=True)
+        fo.observe("y", dist.Normal(path, 1), y)
+
+    post = fo.infer(model(np.sin(np.arange(200) / 10)), seed=1)
+    assert all(state["series"].size for state in post.states)
+    assert post.stats["n_steps"].mean() < 20
+
+
+def test_a_probit_stays_exact_where_its_chance_rounds_to_one():
+    @fo.model
+    def model():
+        x = fo.sample("x", dist.Normal(20, 0.1))
+        fo.observe("y", dist.Bernoulli(special.ndtr(x)), 0)
+
+    x = np.linspace(19, 21, 2001)
+    weights = special.softmax(special.log_ndtr(-x) - 50 * (x - 20) ** 2)
+    mean = weights @ x
+    fo.check(fo.infer(model(), seed=1), {"x": (mean, np.sqrt(weights @ (x - mean) ** 2))})
