@@ -18,7 +18,7 @@ from foerster.inference.preconditioner import filter_rows
 
 _SHORTEST = 48
 NONE = np.empty((2, 0))
-_PROBED_DRAWS = 12
+_PROBED_DRAWS, _PROBED_NUMBERS = 12, 4000  # in all, and at a time
 
 
 @contextmanager
@@ -57,7 +57,8 @@ def _curvature(
     """The mean ρ, and diagonal and subdiagonal of the negative Hessian in s, if that is all."""
     n = span.stop - span.start
     t, half = np.arange(n), n // 2
-    for some in (draws[:1], draws):  # one draw rules out most latents
+    batch, sums = 1 + _PROBED_NUMBERS // n, (0.0, np.zeros(n), np.zeros(n - 1))
+    for some in np.split(draws, range(1, len(draws), batch)):  # one draw rules out most latents
         (columns,) = _response(machine, some, span, 1.0 * (t == half)[None], step)
         if not (abs(columns[:, half - 1]) > 1e-4 * abs(columns[:, half])).all():
             return None
@@ -75,7 +76,8 @@ def _curvature(
         fits = np.abs(expected - found[3]).sum(1) < 1e-3 * np.abs(below).sum(1)
         if not (fits.all() and abs(rho).max() < 1.01):
             return None
-    return sum(rho[:, 0]) / len(draws), sum(middle) / len(draws), sum(below) / len(draws)
+        sums = sum(rho[:, 0], sums[0]), sum(middle, sums[1]), sum(below, sums[2])
+    return sums[0] / len(draws), sums[1] / len(draws), sums[2] / len(draws)
 
 
 @np.errstate(all="ignore")
