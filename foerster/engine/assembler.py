@@ -181,6 +181,10 @@ class Assembler:
             self.emit("take", out, places[0], self.index(index), n=node.size)
         elif op == "recurrence":
             self.emit(op, out, *places, n=node.size - 1, i=-(node.args[0].size > 1), k=node.attr)
+        elif op == "matrix_recurrence":
+            (steps, k), varies = node.args[1].shape, len(node.args[0].shape) > 2
+            self.emit(op, out, *places, n=steps, i=k, j=k * k * varies, k=node.attr)
+            self.cost += steps * (3 + 1.5 * k)
         elif op in ("log_recurrence", "log_recurrence_slopes"):
             steps, states, stride = node.attr
             self.emit(op, out, *places, n=steps, i=states, j=stride)

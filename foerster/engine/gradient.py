@@ -255,6 +255,18 @@ def _through_loop(node: Node, g: Node, wanted: Sequence[bool]) -> list[Node]:
     ]
 
 
+def _through_matrix_recurrence(node: Node, g: Node) -> list[Node]:
+    """Of one that runs forwards."""
+    a, terms, start = node.args
+    (steps, k), turned = terms.shape, graph.rearrange(a, lambda at: at.swapaxes(-1, -2))
+    direct, states = (graph.segment(x, 0, terms.shape) for x in (g, node))
+    adjoints = graph.matrix_recurrence(turned, direct, graph.segment(g, terms.size, (k,)), True)
+    later = graph.segment(adjoints, k, terms.shape)
+    in_a = apply("gate", transpose(later), reshape(transpose(states), (k, 1, steps)))
+    in_a = rewrite.batch_first(in_a) if len(a.shape) > 2 else graph.reduce("sum", in_a, 2)
+    return [in_a, later, graph.segment(adjoints, 0, start.shape)]
+
+
 def _positions(part: Node) -> np.ndarray:
     """Where a segment, or what is taken at a known index, lies in the whole."""
     if part.op == "segment":
@@ -356,9 +368,13 @@ def pull_back(
         else:
             for arg, array in zip(node.args, _arrays(node, g.spread(node.shape), wanted)):
                 if array is not None and arg in active:
-                    skips = op in ("max", "loop", "recurrence", "log_recurrence") or (
-                        op == "take" and arg.op in PARTIALS
-                    )
+                    skips = op in (
+                        "max",
+                        "loop",
+                        "recurrence",
+                        "log_recurrence",
+                        "matrix_recurrence",
+                    ) or (op == "take" and arg.op in PARTIALS)
                     gated = skips or g.gate is not None
                     parts[arg].append(_cotangent(g.scale, reshape(array, arg.shape), gated))
     return [results.get(x) or graph.constant(np.zeros(x.shape)) for x in inputs]
@@ -378,6 +394,8 @@ def _arrays(node: Node, g: Node, wanted: list[bool]) -> Sequence[Node | None]:
         in_factors = apply("gate", later, states)
         in_factors = graph.sum_all(in_factors) if factors.size == 1 else in_factors
         return [in_factors, later, graph.segment(adjoints, first, ())]
+    if node.op == "matrix_recurrence" and not node.attr:
+        return _through_matrix_recurrence(node, g)
     if node.op == "log_recurrence":
         c, (_, states, room) = node.args[1], node.attr.slopes_in_a
         shapes = [(room,), node.attr.slopes_in_a, c.shape]

@@ -283,6 +283,12 @@ def recurrence(factors: Node, terms: Node, start: Node, backwards: bool = False)
     return Node("recurrence", (factors, terms, start), (terms.size + 1,), backwards)
 
 
+def matrix_recurrence(a: Node, terms: Node, start: Node, backwards: bool = False) -> Node:
+    """`recurrence` for rows of a few numbers: s[t + 1] = s[t] a[t] + terms[t]. `a` may be fixed."""
+    steps, k = terms.shape
+    return Node("matrix_recurrence", (a, terms, start), (steps + 1, k), backwards)
+
+
 def segment(x: Node, start: int, shape: Shape) -> Node:
     """The elements of flat `x` from `start` on."""
     size = math.prod(shape)

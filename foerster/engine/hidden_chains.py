@@ -81,14 +81,8 @@ def as_log_recurrence(body: rewrite.Body, args: tuple[Node, ...]) -> Node | None
     matrix = _terms(step, k) if step.shape == (k,) else None
     if matrix is None or not _adds_state_to_rows(matrix, state, recurrent):
         return None
-    (start,), rows, closures = body.group(args)
-    given = {state: graph.constant(np.zeros(k)), **dict(zip(body.closures, closures))}
-    a, b = rewrite.substitute(
-        [matrix, graph.broadcast_to(b, (k,))], given | {x: x for x in body.rows}
-    )
-    stack = rewrite.Batch(dict(zip(body.rows, map(rewrite.batch_last, rows))), steps)
-    each_a, b = stack.varying(a), reshape(rewrite.batch_first(stack(b)), (steps * k,))
-    a, sizes = rewrite.batch_first(each_a) if each_a else a, Sizes(steps, k, k * k * bool(each_a))
+    a, b = body.at_rest(args, matrix, graph.broadcast_to(b, (k,)))
+    start, b, sizes = args[0], reshape(b, (b.size,)), Sizes(steps, k, k * k * (len(a.shape) > 2))
     c = graph.pack([start, graph.segment(b, 0, (b.size - k,))])
     u = Node("log_recurrence", (a, c), (sizes.forward,), sizes)
     return graph.pack([start, graph.segment(u, k, b.shape) + b, graph.constant(np.zeros(WIDTH))])

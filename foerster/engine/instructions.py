@@ -24,7 +24,7 @@ LOOPING = ("enter_loop", "read_number", "read_row", "write_row", "repeat_loop")
 _STRUCTURAL = (
     "stop", *SINGLE, *LOOPING, "sum", "max", "broadcast", "cumsum", "recurrence",
     "take", "scatter", "take_checked", "scatter_checked", "matmul", *TRIANGULAR,
-    "log_recurrence", "log_recurrence_slopes", "uniform", "normal", "call",
+    "matrix_recurrence", "log_recurrence", "log_recurrence_slopes", "uniform", "normal", "call",
 )  # fmt: skip
 
 

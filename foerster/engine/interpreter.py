@@ -100,6 +100,27 @@ def _recur(x: Instruction) -> None:
 
 
 @inner
+def _recur_rows(x: Instruction) -> None:
+    """s' = s a + b for n rows of i numbers, from the end if k is set. j is the stride of a."""
+    out, a, b, width = doubles(x.out), doubles(x.a), doubles(x.b), x.i
+    for column in range(width):
+        out[x.k * x.n * width + column] = doubles(x.c)[column]
+    for done in range(x.n):
+        t = x.n - 1 - done if x.k else done
+        old, new, factors = (
+            at(out, (t + x.k) * width),
+            at(out, (t + 1 - x.k) * width),
+            at(a, t * x.j),
+        )
+        for column in range(width):
+            total = b[t * width + column]
+            for row in range(width):
+                if old[row] != 0.0:
+                    total = fma(old[row], factors[row * width + column], total)
+            new[column] = total
+
+
+@inner
 def _scatter(out: Pointer, source: Pointer, index: Pointer, n: int) -> None:
     """In four strands, or a sorted index would make each addition wait for the last."""
     quarter = n >> 2
@@ -154,6 +175,8 @@ def _run_heavy(x: Instruction, clock: Pointer) -> None:
         _move_rows(x)
     elif x.op == Op.recurrence:
         _recur(x)
+    elif x.op == Op.matrix_recurrence:
+        _recur_rows(x)
     elif x.op == Op.log_recurrence:
         log_recurrence.forward(out, a, b, log_recurrence.Sizes(x.n, x.i, x.j))
     elif x.op == Op.log_recurrence_slopes:

@@ -168,6 +168,18 @@ class Body:
         first, second = len(self.states), len(self.states) + len(self.rows)
         return args[:first], args[first:second], args[second:]
 
+    def at_rest(self, args: Sequence[Node], a: Node, b: Node) -> tuple[Node, Node]:
+        """Two values of the step at states of zero, with a first axis for the steps.
+
+        `a` gets that axis only if it varies.
+        """
+        _, rows, closures = self.group(args)
+        zeros = {state: graph.constant(np.zeros(state.shape)) for state in self.states}
+        a, b = substitute([a, b], zeros | dict(zip(self.closures, closures)))
+        stack = Batch(dict(zip(self.rows, map(batch_last, rows))), self.length)
+        each = stack.varying(a)
+        return batch_first(each) if each else a, batch_first(stack(b))
+
     def offsets(self) -> list[int]:
         """Where each history starts, and then the end. A gap after each takes overruns."""
         sizes = (state.size * (self.length + 1) + WIDTH for state in self.states)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from foerster.engine import graph
 from foerster.engine.graph import ONE, Node, add_all, apply, reshape, times
-from foerster.engine.logsumexp import unchained
+from foerster.engine.patterns import in_faster_forms
 from foerster.engine.rows import condense
 from foerster.engine.tall import by_columns
 
@@ -105,7 +105,9 @@ def total(arrays: Iterable[Node], condensed: bool = True) -> tuple[Node, Node]:
     To be `condensed` it is searched for repeated rows and sufficient statistics, which pays off
     over many runs.
     """
-    terms = _without_roots(terms_of(by_columns(unchained(list(arrays))) if condensed else arrays))
+    terms = _without_roots(
+        terms_of(by_columns(in_faster_forms(list(arrays))) if condensed else arrays)
+    )
     terms = condense(terms) if condensed else terms
     parts = [times(scale, graph.sum_all(x)) for scale, x in terms]
     return add_all([p for p in parts if not p.known]), add_all([p for p in parts if p.known])

@@ -227,3 +227,34 @@ def test_tiled_linear_algebra_agrees_with_numpy_and_with_differences(n):
     steps = 1e-6 * np.eye(3, THETAS.shape[1])
     differences = [(formula(THETAS[0] + h) - formula(THETAS[0] - h)) / 2e-6 for h in steps]
     np.testing.assert_allclose(slopes, differences, rtol=1e-5)
+
+
+LOOPS = {
+    "smoothing": lambda s, y, t: np.stack([s[0] + s[1] + t[0] * (y - s[0]), s[1] / 2 + t[1] * y]),
+    "matrix": lambda s, y, t: t[2:6].reshape(2, 2) @ s / 3 - y * t[:2],
+    "moving": lambda s, y, t: s[::-1] * np.tanh(y * t[0]) + s.sum() / (3 + t[1] ** 2) + 1,
+    "product": lambda s, y, t: np.stack([np.tanh(t[0]) * s[0] * s[1] / 9, s[0] / 2 + y]),
+    "ratio": lambda s, y, t: np.stack([y / (s[1] + 30 + t[0]), s[0]]),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("steps", [1, 2, 60])
+@pytest.mark.parametrize("as_tuple", [False, True])
+def test_states_that_feed_each_other_linearly_need_no_loop(name, steps, as_tuple):
+    @fo.model
+    def model():
+        t = fo.sample("t", dist.Flat(), shape=8)
+
+        def step(s, y):
+            return tuple(LOOPS[name](np.stack(s), y, t)) if as_tuple else LOOPS[name](s, y, t)
+
+        states = fo.scan(step, tuple(t[6:]) if as_tuple else t[6:], Y[:steps], keep=True)
+        fo.factor("y", np.sin(np.stack(states, axis=-1) if as_tuple else states)[:, 0].sum())
+
+    joint, thetas = Joint(model().trace()), THETAS[:, :8] / 3
+    plain, _ = sums.total(joint.likelihood, condensed=False)
+    expected = lower(joint.theta, graph.pack([*gradient(plain, [joint.theta]), plain])).map(thetas)
+    tape = joint.density_tape(True)
+    assert (Op.repeat_loop in tape.code[:, 0]) == (name in ("product", "ratio"))
+    np.testing.assert_allclose(tape.map(thetas), expected, rtol=1e-8, atol=1e-10)

@@ -1,4 +1,4 @@
-"""A chain of logaddexp as one logarithm of a sum, where it would take one for every term."""
+"""Replacing the parts of a sampler's graph that have a faster form: some loops, and logaddexps."""
 
 from __future__ import annotations
 
@@ -9,17 +9,26 @@ from dataclasses import replace
 from foerster.engine import graph
 from foerster.engine.graph import Node, apply
 from foerster.engine.hidden_chains import as_log_recurrence
+from foerster.engine.linear_loops import as_matrix_recurrence
 from foerster.engine.rewrite import rebuild
 
 
 def _log_sum(terms: list[Node]) -> Node:
+    """One logarithm, where a chain of logaddexp takes one for every term."""
     peak = terms[0]
     for first in range(1, len(terms), 2):
         peak = apply("peak", peak, terms[first], terms[min(first + 1, len(terms) - 1)])
     return apply("log", graph.add_all([apply("share", x, peak) for x in terms])) + peak
 
 
-def unchained(outputs: Sequence[Node]) -> list[Node]:
+def _faster_loop(loop: Node, args: tuple[Node, ...]) -> Node:
+    body = loop.attr
+    if found := as_log_recurrence(body, args) or as_matrix_recurrence(body, args):
+        return found
+    return Node("loop", args, loop.shape, replace(body, next=tuple(in_faster_forms(body.next))))
+
+
+def in_faster_forms(outputs: Sequence[Node]) -> list[Node]:
     """The same values, inside loops too."""
     nodes = graph.order(outputs, graph.is_known)
     if not any(node.op == "loop" or node.op == "add_logs" for node in nodes):
@@ -47,8 +56,7 @@ def unchained(outputs: Sequence[Node]) -> list[Node]:
         if node.op == "add_logs" and node not in links and not links.isdisjoint(node.args):
             new[node] = graph.reshape(_log_sum(terms_of(node)), node.shape)
         elif node.op == "loop" and not node.known:
-            body = replace(node.attr, next=tuple(unchained(node.attr.next)))
-            new[node] = as_log_recurrence(node.attr, args) or Node("loop", args, node.shape, body)
+            new[node] = _faster_loop(node, args)
         else:
             new[node] = node if args == node.args else rebuild(node, args)
     return [new[node] for node in outputs]
