@@ -13,6 +13,7 @@ from foerster.engine.graph import Node
 from foerster.engine.instructions import (
     FIELDS,
     LOOPING,
+    RARE,
     SHORT,
     SINGLE,
     TRIANGULAR,
@@ -54,7 +55,7 @@ class Assembler:
         self.pool = Pool()
         self.free: dict[int, list[int]] = defaultdict(list)
         self.arena_size = self.noises = 0
-        self.cost = 0.0
+        self.cost, self.has_rare = 0.0, False
         self.held: int | None = None  # the place whose vector is in the register too
 
     def tape(self, source: Node, output: Node) -> Tape:
@@ -69,7 +70,7 @@ class Assembler:
         require_memory(self.arena_size + self.pool.size, "The model's arrays")
         code = np.array(self.code, np.int64).reshape(-1, FIELDS)
         sizes = self.arena_size, source.size, place, output.size
-        return Tape(code, self.pool.regions(), *sizes, self.callouts, self.cost)
+        return Tape(code, self.pool.regions(), *sizes, self.callouts, self.has_rare, self.cost)
 
     def emit(
         self, op: str, out: int = 0, *places: int, n: int = 0, i: int = 0, j: int = 0, k: int = 0
@@ -80,6 +81,7 @@ class Assembler:
             name = SHORT.get((op, form), SHORT[op, 0])
         if op not in LOOPING:
             self.held = out if name != op or op in SINGLE else None
+        self.has_rare |= op in RARE
         self.code += _OPCODES[name], out, *(*places, 0, 0, 0)[:3], n, i, j, k
         self.cost += 2 + _NANOSECONDS[op] * n * (i * j if op == "matmul" else 1)
 

@@ -116,6 +116,7 @@ PARTIALS: dict[str, tuple[Any, ...]] = {
     "log_gammaincc": _incomplete("log_gammaincc", _log_gamma_density, -1.0),
 }
 _SELECTS = ("where", "maximum", "minimum", "gate", "add_logs", "share")
+_SKIPPING = ("max", "loop", "recurrence", "log_recurrence", "matrix_recurrence")
 _FLAT = (
     "less", "less_equal", "equal", "not_equal", "floor", "decay", "decay_apart", "shift", "peak",
 )  # fmt: skip
@@ -206,7 +207,7 @@ def _structural(node: Node, which: int, g: Node) -> Node:
     if op == "solve_triangular":
         in_b = Node("solve_transposed", (node.args[0], g), g.shape)
         return (
-            in_b if which else matmul(in_b, transpose(node)) * -graph.constant(np.tri(x.shape[0]))
+            in_b if which else matmul(in_b, transpose(node)) * graph.constant(-np.tri(x.shape[0]))
         )
     if op == "cholesky":
         return Node("cholesky_slopes", (node, g), x.shape)
@@ -368,13 +369,7 @@ def pull_back(
         else:
             for arg, array in zip(node.args, _arrays(node, g.spread(node.shape), wanted)):
                 if array is not None and arg in active:
-                    skips = op in (
-                        "max",
-                        "loop",
-                        "recurrence",
-                        "log_recurrence",
-                        "matrix_recurrence",
-                    ) or (op == "take" and arg.op in PARTIALS)
+                    skips = op in _SKIPPING or (op == "take" and arg.op in PARTIALS)
                     gated = skips or g.gate is not None
                     parts[arg].append(_cotangent(g.scale, reshape(array, arg.shape), gated))
     return [results.get(x) or graph.constant(np.zeros(x.shape)) for x in inputs]

@@ -183,10 +183,8 @@ def _simpler(op: str, a: Node, b: Node) -> Node | None:
         if a.op == "ndtr":
             return apply("log_ndtr", a.args[0])
         return a.args[0] if a.op == "exp" else ZERO if left == 1 else None
-    if op == "log1p" and a.op == "negative":
-        if (chance := a.args[0]).op == "expit":
-            return -apply("softplus", *chance.args)
-        return apply("log_ndtr", -chance.args[0]) if chance.op == "ndtr" else None
+    if op == "log1p" and a.op == "negative" and a.args[0].op == "expit":
+        return -apply("softplus", *a.args[0].args)
     return None
 
 

@@ -20,11 +20,12 @@ ITERATIVE = (
 _SUMS = ("dot", "total", "gated_dot", "gated_total")
 SINGLE = ("splat", *_SUMS, *(f"total_{op}" for op in SPLITS))
 TRIANGULAR = ("cholesky", "cholesky_slopes", "solve_triangular", "solve_transposed")
+RARE = (*ITERATIVE, *TRIANGULAR, "matrix_recurrence", "log_recurrence", "log_recurrence_slopes")
 LOOPING = ("enter_loop", "read_number", "read_row", "write_row", "repeat_loop")
 _STRUCTURAL = (
     "stop", *SINGLE, *LOOPING, "sum", "max", "broadcast", "cumsum", "recurrence",
-    "take", "scatter", "take_checked", "scatter_checked", "matmul", *TRIANGULAR,
-    "matrix_recurrence", "log_recurrence", "log_recurrence_slopes", "uniform", "normal", "call",
+    "take", "scatter", "take_checked", "scatter_checked", "matmul",
+    "uniform", "normal", "call",
 )  # fmt: skip
 
 
@@ -41,7 +42,7 @@ SHORT = {
     for name in (*ARITHMETIC, *_COMMON)
     for form in range(arity(FORMULAS[name]) + 1)
 } | {(name, 0): f"{name}.0" for name in ("dot", "total")}
-Op: Any = cast(Any, IntEnum)("Op", [*FORMULAS, *_STRUCTURAL, *ITERATIVE, *SHORT.values()])
+Op: Any = cast(Any, IntEnum)("Op", [*FORMULAS, *_STRUCTURAL, *RARE, *SHORT.values()])
 
 
 class Instruction(NamedTuple):

@@ -1,4 +1,4 @@
-"""The one compiled function that runs every tape."""
+"""The compiled function that runs every tape."""
 
 import math
 from functools import cache
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from foerster.engine import incomplete, log_recurrence, matrices, variates
+from foerster.engine import matrices
 from foerster.engine.handlers import run_light
 from foerster.engine.instructions import FIELDS, Instruction, Op, call_address, fetch
 from foerster.engine.jit import inner, kernel, shared
-from foerster.engine.memory import Pointer, at, doubles, indices, integers
+from foerster.engine.memory import Pointer, address_at, at, doubles, indices, integers
 from foerster.engine.random import fill_normal, fill_uniform
 from foerster.engine.scalars import fma
 from foerster.engine.vectors import add, copy, fill, total
@@ -24,6 +24,7 @@ class Clock(NamedTuple):
     key1: int
     step: int
     block: int
+    rare: int  # and, if the tape needs it, the address of `rare.runner`
 
 
 @inner
@@ -100,27 +101,6 @@ def _recur(x: Instruction) -> None:
 
 
 @inner
-def _recur_rows(x: Instruction) -> None:
-    """s' = s a + b for n rows of i numbers, from the end if k is set. j is the stride of a."""
-    out, a, b, width = doubles(x.out), doubles(x.a), doubles(x.b), x.i
-    for column in range(width):
-        out[x.k * x.n * width + column] = doubles(x.c)[column]
-    for done in range(x.n):
-        t = x.n - 1 - done if x.k else done
-        old, new, factors = (
-            at(out, (t + x.k) * width),
-            at(out, (t + 1 - x.k) * width),
-            at(a, t * x.j),
-        )
-        for column in range(width):
-            total = b[t * width + column]
-            for row in range(width):
-                if old[row] != 0.0:
-                    total = fma(old[row], factors[row * width + column], total)
-            new[column] = total
-
-
-@inner
 def _scatter(out: Pointer, source: Pointer, index: Pointer, n: int) -> None:
     """In four strands, or a sorted index would make each addition wait for the last."""
     quarter = n >> 2
@@ -153,44 +133,14 @@ def _move_rows(x: Instruction) -> None:
 
 
 @inner
-def _iterative(op: int, a: float, b: float, c: float) -> float:
-    if op == Op.log_betainc:
-        return incomplete.log_betainc(a, b, c)
-    if op == Op.log_gammainc:
-        return incomplete.log_gammainc(a, b)
-    if op == Op.log_gammaincc:
-        return incomplete.log_gammaincc(a, b)
-    if op == Op.log_gamma_variate:
-        return variates.log_gamma_variate(a, b)
-    if op == Op.poisson_variate:
-        return variates.poisson_variate(a, b)
-    return variates.binomial_variate(a, b, c)
-
-
-@inner
-def _run_heavy(x: Instruction, clock: Pointer) -> None:
+def _run_heavy(x: Instruction, clock: Pointer, address: int) -> None:
     """The instructions whose own work dwarfs a call."""
-    out, a, b, c = doubles(x.out), doubles(x.a), doubles(x.b), doubles(x.c)
+    out, now = doubles(x.out), Clock(clock[0], clock[1], clock[2], clock[3], clock[4])
     if x.op == Op.take_checked or x.op == Op.scatter_checked:
         _move_rows(x)
     elif x.op == Op.recurrence:
         _recur(x)
-    elif x.op == Op.matrix_recurrence:
-        _recur_rows(x)
-    elif x.op == Op.log_recurrence:
-        log_recurrence.forward(out, a, b, log_recurrence.Sizes(x.n, x.i, x.j))
-    elif x.op == Op.log_recurrence_slopes:
-        log_recurrence.backward(out, a, b, log_recurrence.Sizes(x.n, x.i, x.j))
-    elif x.op == Op.cholesky:
-        matrices.cholesky(out, a, x.n)
-    elif x.op == Op.cholesky_slopes:
-        matrices.cholesky_slopes(out, a, b, x.n)
-    elif x.op == Op.solve_transposed:
-        matrices.solve_transposed(out, a, b, x.n, x.i)
-    elif x.op == Op.solve_triangular:
-        matrices.solve_lower(out, a, b, x.n, x.i)
     elif x.op == Op.uniform or x.op == Op.normal:
-        now = Clock(clock[0], clock[1], clock[2], clock[3])
         place = (now.block << 32) + x.i  # i tells one noise array of the tape from another
         if x.op == Op.uniform:
             fill_uniform(out, x.n, now.key0, now.key1, now.step, place, 0)
@@ -199,8 +149,7 @@ def _run_heavy(x: Instruction, clock: Pointer) -> None:
     elif x.op == Op.call:
         call_address(x.i, x.a, x.out)
     else:
-        for e in range(x.n):
-            out[e] = _iterative(x.op, a[e & x.i], b[e & x.j], c[e & x.k])
+        call_address(now.rare, address, 0)
 
 
 def _run(code_address: int, clock_address: int) -> None:
@@ -228,7 +177,7 @@ def _run(code_address: int, clock_address: int) -> None:
         elif x.op == Op.stop:
             return
         else:
-            _run_heavy(x, integers(clock_address))
+            _run_heavy(x, integers(clock_address), address_at(code) - 8 * FIELDS)
 
 
 @cache

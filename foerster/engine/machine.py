@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from foerster.engine import rare
 from foerster.engine.instructions import (
     ADDRESSES,
     Instruction,
@@ -43,6 +44,7 @@ class Tape:
     output_place: int
     output_size: int
     callouts: dict[int, Callout]
+    has_rare: bool
     cost: float  # roughly the nanoseconds of a run: from sizes, not a clock, so it can steer draws
 
     @property
@@ -55,13 +57,17 @@ class Tape:
         return Machine(self).map(rows, key, first)
 
 
+def new_clock(has_rare: bool) -> np.ndarray:
+    return np.array(Clock(0, 0, 0, 0, rare.runner().address if has_rare else 0), np.int64)
+
+
 class Machine:
     """A tape with working memory of its own, for one thread."""
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.failures: list[BaseException] = []
-        self.clock = np.zeros(len(Clock._fields), np.int64)
+        self.clock = new_clock(tape.has_rare)
         arena = aligned_zeros(tape.arena_size)
         self.input = arena[: tape.input_size]
         self.output = arena[tape.output_place : tape.output_place + tape.output_size]

@@ -109,6 +109,14 @@ def at(context: Any, base: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def address_at(context: Any, base: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(values[0], context.get_value_type(types.int64))
+
+    return types.int64(base), emit
+
+
+@intrinsic
 def bits_of(context: Any, base: Any) -> Any:
     """The same memory as integers, which are quicker to compare."""
 

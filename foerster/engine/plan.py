@@ -81,12 +81,9 @@ def _fused_sum(terms: Step) -> tuple[str, tuple[Step, ...]]:
             return f"total_{terms.op}", terms.args
         if terms.op == "gate":
             factors = _factors(terms.args[1], size)
-            is_product = are_whole(factors)
-            return (
-                ("gated_dot", (terms.args[0], *factors))
-                if is_product
-                else ("gated_total", terms.args)
-            )
+            if are_whole(factors):
+                return "gated_dot", (terms.args[0], *factors)
+            return "gated_total", terms.args
     return "total", (terms,)
 
 

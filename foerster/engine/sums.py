@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from foerster.engine import graph
 from foerster.engine.graph import ONE, Node, add_all, apply, reshape, times
-from foerster.engine.patterns import in_faster_forms
+from foerster.engine.patterns import in_better_forms
 from foerster.engine.rows import condense
 from foerster.engine.tall import by_columns
 
@@ -47,7 +47,7 @@ def _factor(x: Node) -> tuple[Node, Node]:
 
 def _is_guarded(x: Node) -> bool:
     """Whether it is an array, or else -inf throughout, as `logpdf` is for an invalid parameter."""
-    if x.op != "where" or x.args[2].op != "literal":
+    if x.op != "where" or x.args[0].known or x.args[2].op != "literal":
         return False
     return x.args[2].attr == -math.inf and x.args[0].size == 1 < x.args[1].size
 
@@ -106,7 +106,7 @@ def total(arrays: Iterable[Node], condensed: bool = True) -> tuple[Node, Node]:
     over many runs.
     """
     terms = _without_roots(
-        terms_of(by_columns(in_faster_forms(list(arrays))) if condensed else arrays)
+        terms_of(by_columns(in_better_forms(list(arrays))) if condensed else arrays)
     )
     terms = condense(terms) if condensed else terms
     parts = [times(scale, graph.sum_all(x)) for scale, x in terms]

@@ -15,11 +15,12 @@ from foerster.engine import graph
 from foerster.engine.assembler import Assembler, in_range
 from foerster.engine.graph import Node
 from foerster.engine.instructions import (
+    RARE,
     Instruction,
     Op,
 )
 from foerster.engine.interpreter import interpreter
-from foerster.engine.machine import Machine, Tape
+from foerster.engine.machine import Machine, Tape, new_clock
 from foerster.engine.memory import (
     address_of,
     room_for,
@@ -82,7 +83,8 @@ def _run_elementwise(op: str, size: int, arrays: Sequence[np.ndarray]) -> np.nda
         row[:size] = array.ravel()
     places = [address_of(arena) + 8 * room * min(row, len(arrays)) for row in range(4)]
     code = np.array([(Op[op], *places, size, -1, -1, -1), Instruction(Op.stop)], np.int64)
-    interpreter().ctypes(address_of(code), 0)
+    clock = new_clock(op in RARE)
+    interpreter().ctypes(address_of(code), address_of(clock))
     return arena[0, :size].copy()
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from foerster.engine import graph
 from foerster.engine.array import Array, as_array
+from foerster.engine.instructions import TRIANGULAR
 from foerster.engine.tape import lower, value
 from foerster.model.data import Labels, Table
 from foerster.model.joint import Joint
@@ -23,6 +24,9 @@ from foerster.model.trace import Site, Trace
 from foerster.model.unfold import Unfolding
 
 _POINTS, _TOLERANCE = 2, 1e-10
+# A file without this entry had its matrices factored in another order, whose rounding a nearly
+# singular one magnifies.
+_FACTORS, _TOLERANCE_OF_FACTORS = {"factors": "tiled"}, 1e-3
 
 
 def _scattered(count: int) -> np.ndarray:
@@ -73,9 +77,9 @@ def _structure(trace: Trace) -> dict[str, str]:
     return found
 
 
-def _readings(trace: Trace, points: np.ndarray) -> dict[str, list[list[float]]]:
-    """For each site and returned value: weighted sums of its numbers, and the size of each sum."""
-    row, latents = graph.placeholder(points.shape[1:]), list(trace.with_role("latent"))
+def _formulas(trace: Trace, row: graph.Node) -> dict[str, graph.Node]:
+    """The numbers of each site and returned value, from a row of latents."""
+    latents = list(trace.with_role("latent"))
     given = dict(zip(latents, graph.split(row, [site.shape for site in latents])))
 
     def choose(site: Site, at: Unfolding) -> dict[str, Any]:
@@ -92,7 +96,20 @@ def _readings(trace: Trace, points: np.ndarray) -> dict[str, list[list[float]]]:
         ]
         for site, record in at.run(trace.items).items()
     } | {f"formula of {name!r}": [at(x).node] for name, x in trace.returned.items()}
-    packs = [graph.pack(nodes) for nodes in arrays.values()]
+    return {name: graph.pack(nodes) for name, nodes in arrays.items()}
+
+
+def _has_factors(formula: graph.Node) -> bool:
+    return any(
+        any(map(_has_factors, x.attr.next)) if x.op == "loop" else x.op in TRIANGULAR
+        for x in graph.order([formula])
+    )
+
+
+def _readings(trace: Trace, points: np.ndarray) -> dict[str, list[list[float]]]:
+    """For each of `_formulas`: weighted sums of its numbers, and the size of each sum."""
+    arrays = _formulas(trace, row := graph.placeholder(points.shape[1:]))
+    packs = list(arrays.values())
     flat = np.nan_to_num(lower(row, graph.pack(packs)).map(points), posinf=0, neginf=0)
     found = {}
     for name, part in zip(arrays, np.split(flat, np.cumsum([x.size for x in packs]), axis=1)):
@@ -112,7 +129,7 @@ def fingerprint(trace: Trace, draws: np.ndarray | None = None) -> dict[str, str]
     points = np.empty((_POINTS, 0)) if draws is None else draws[[0, -1], :size]
     readings = {name: json.dumps(x) for name, x in _readings(trace, points).items()}
     saved_points = base64.b64encode(points.astype("<f8").tobytes()).decode()
-    return _structure(trace) | readings | {"points": saved_points}
+    return _structure(trace) | readings | _FACTORS | {"points": saved_points}
 
 
 def differences(stored: dict[str, str], trace: Trace) -> list[str]:
@@ -127,9 +144,14 @@ def differences(stored: dict[str, str], trace: Trace) -> list[str]:
             faults.append(f"{key} holds other data" if is_data else f"the {key} differs")
     if not faults:
         points = np.frombuffer(base64.b64decode(stored["points"]), "<f8").reshape(_POINTS, -1)
+        refactored = []
+        if not _FACTORS.items() <= stored.items():
+            formulas = _formulas(trace, graph.placeholder(points.shape[1:]))
+            refactored = [key for key, x in formulas.items() if _has_factors(x)]
         for key, (sums, _) in _readings(trace, points).items():
             expected, sizes = np.array(json.loads(stored[key]))
-            if (np.abs(sums - expected) > _TOLERANCE * (1 + sizes)).any():
+            tolerance = _TOLERANCE_OF_FACTORS if key in refactored else _TOLERANCE
+            if (np.abs(sums - expected) > tolerance * (1 + sizes)).any():
                 faults.append(f"the {key} has changed")
     return faults
 

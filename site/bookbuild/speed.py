@@ -117,9 +117,9 @@ def _memory(fits: Figures) -> str:
         rows.append([title, *(f"{size / 1e6:,.1f}" for size in sizes)])
     return (
         "## Peak memory\n\nMegabytes during a NUTS fit. The base is an idle process that has "
-        "already fitted radon. The data count three times: your arrays, the model's copy of them "
-        "and the tape's. The rest is what the peak holds beyond those and the draws, and the "
-        "target is that it stays fixed. With ten times the rows, the fit is cut short.\n\n"
+        "already fitted radon. The rest is what the peak holds beyond that, the draws and three "
+        "times the data, of which your own arrays are one. The target is that it stays fixed. "
+        "With ten times the rows, the fit is cut short.\n\n"
     ) + _table(("Model", "Data", "Draws", "Base", "Peak", "The rest"), "lrrrrr", rows)
 
 

@@ -243,3 +243,19 @@ def test_a_missing_extra_is_named(path, monkeypatch, module):
     with pytest.raises(ModuleNotFoundError, match=r"foerster\[netcdf\]"):
         post.save(path)
     assert not path.exists()
+
+
+@fo.model
+def nearly_singular(jitter=1e-11):
+    x = np.linspace(0, 1, 30)
+    kernel = np.exp(-((x[:, None] - x) ** 2) * fo.sample("rate", dist.Gamma(20, 10)))
+    fo.observe("y", dist.MvNormal(np.zeros(30), kernel + jitter * np.eye(30)), x * (1 - x))
+
+
+def test_a_file_from_before_tiled_factors_opens_though_their_rounding_differs(path):
+    old = ROOT / "tests/posterior/format_1_cholesky.nc"  # written by 0.2.0
+    assert fo.load(old, nearly_singular()).extend(1).draws == 11
+    with pytest.raises(ValueError, match="density of site 'y' has changed"):
+        fo.load(old, nearly_singular(1e-10))
+    fo.load(old, nearly_singular()).save(path)
+    assert fo.load(path, nearly_singular()).draws == 10
