@@ -245,11 +245,14 @@ def test_a_missing_extra_is_named(path, monkeypatch, module):
     assert not path.exists()
 
 
-@fo.model
 def nearly_singular(jitter=1e-11):
-    x = np.linspace(0, 1, 30)
-    kernel = np.exp(-((x[:, None] - x) ** 2) * fo.sample("rate", dist.Gamma(20, 10)))
-    fo.observe("y", dist.MvNormal(np.zeros(30), kernel + jitter * np.eye(30)), x * (1 - x))
+    @fo.model
+    def process():
+        x = np.linspace(0, 1, 30)
+        kernel = np.exp(-((x[:, None] - x) ** 2) * fo.sample("rate", dist.Gamma(20, 10)))
+        fo.observe("y", dist.MvNormal(np.zeros(30), kernel + jitter * np.eye(30)), x * (1 - x))
+
+    return process()
 
 
 def test_a_file_from_before_tiled_factors_opens_though_their_rounding_differs(path):
