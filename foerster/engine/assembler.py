@@ -10,24 +10,10 @@ import numpy as np
 from foerster.engine import graph
 from foerster.engine.formulas import FORMULAS
 from foerster.engine.graph import Node
-from foerster.engine.instructions import (
-    FIELDS,
-    LOOPING,
-    RARE,
-    SHORT,
-    SINGLE,
-    TRIANGULAR,
-    Op,
-)
+from foerster.engine.instructions import FIELDS, LOOPING, SHORT, SINGLE, TRIANGULAR, Op
 from foerster.engine.lanes import WIDTH
 from foerster.engine.machine import Callout, Tape
-from foerster.engine.memory import (
-    LARGE,
-    aligned,
-    padded,
-    require_memory,
-    room_for,
-)
+from foerster.engine.memory import LARGE, aligned, padded, require_memory, room_for
 from foerster.engine.plan import ELEMENTWISE, Step, plan
 from foerster.engine.pool import REGION, Pool
 
@@ -40,7 +26,8 @@ _FILLS_A_VECTOR = {*FORMULAS, *SINGLE, "segment"}
 
 
 def in_range(index: np.ndarray, length: int) -> bool:
-    pieces = (index.ravel()[start : start + LARGE] for start in range(0, index.size, LARGE))
+    flat = index.ravel()
+    pieces = (flat[start : start + LARGE] for start in range(0, flat.size, LARGE))
     is_whole = all((piece == np.floor(piece)).all() for piece in pieces)
     return not index.size or bool(is_whole and index.min() >= 0 and index.max() < length)
 
@@ -55,7 +42,7 @@ class Assembler:
         self.pool = Pool()
         self.free: dict[int, list[int]] = defaultdict(list)
         self.arena_size = self.noises = 0
-        self.cost, self.has_rare = 0.0, False
+        self.cost = 0.0
         self.held: int | None = None  # the place whose vector is in the register too
 
     def tape(self, source: Node, output: Node) -> Tape:
@@ -70,7 +57,7 @@ class Assembler:
         require_memory(self.arena_size + self.pool.size, "The model's arrays")
         code = np.array(self.code, np.int64).reshape(-1, FIELDS)
         sizes = self.arena_size, source.size, place, output.size
-        return Tape(code, self.pool.regions(), *sizes, self.callouts, self.has_rare, self.cost)
+        return Tape(code, self.pool.regions(), *sizes, self.callouts, self.cost)
 
     def emit(
         self, op: str, out: int = 0, *places: int, n: int = 0, i: int = 0, j: int = 0, k: int = 0
@@ -81,7 +68,6 @@ class Assembler:
             name = SHORT.get((op, form), SHORT[op, 0])
         if op not in LOOPING:
             self.held = out if name != op or op in SINGLE else None
-        self.has_rare |= op in RARE
         self.code += _OPCODES[name], out, *(*places, 0, 0, 0)[:3], n, i, j, k
         self.cost += 2 + _NANOSECONDS[op] * n * (i * j if op == "matmul" else 1)
 

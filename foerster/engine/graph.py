@@ -18,6 +18,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 MAX_NODES = 5_000_000
+MOVES = ("reshape", "segment", "transpose", "broadcast", "pack", "take")  # they only copy elements
 
 
 @contextmanager
@@ -373,6 +374,7 @@ def solve_lower(lower: Node, b: Node, transposed: bool = False) -> Node:
         raise ValueError(f"Cannot solve a system of shapes {lower.shape} and {b.shape}.")
     if not transposed:
         return Node("solve_triangular", (lower, b), b.shape)
+    # Not the gradient's "solve_transposed", since a saved stream may hold the mirrored matrix.
     mirrored = rearrange(lower, lambda at: at.T[::-1, ::-1])  # Lᵀ read backwards is lower too
     return rearrange(solve_lower(mirrored, rearrange(b, np.flipud)), np.flipud)
 

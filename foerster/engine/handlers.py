@@ -10,8 +10,18 @@ from llvmlite import ir
 
 from foerster.engine import vectors
 from foerster.engine.formulas import FORMULAS
-from foerster.engine.instructions import FIELDS, LOOPING, SHORT, SINGLE, Instruction, Op, arity
-from foerster.engine.lanes import DOUBLE, INT64, VECTOR, WIDTH, Cursor, Lanes, emit_sweep, splat
+from foerster.engine.instructions import FIELDS, LOOPING, SHORT, SINGLE, Instruction, Op
+from foerster.engine.lanes import (
+    DOUBLE,
+    INT64,
+    VECTOR,
+    WIDTH,
+    Cursor,
+    Lanes,
+    arity,
+    emit_sweep,
+    splat,
+)
 from foerster.engine.log_totals import SPLITS, emit_total
 from foerster.engine.memory import intrinsic
 
@@ -93,9 +103,10 @@ class _Handler:
         elif op == "read_number":
             self.vector(self.out).set(splat(builder, builder.load(builder.gep(source, [step]))))
         else:
-            row, pair = builder.mul(step, n), [self.out, source]
-            pair[op == "read_row"] = builder.gep(pair[op == "read_row"], [row])
-            emit_sweep(builder, vectors.copy.formula, n, [(x, DOUBLE) for x in pair])
+            row = [builder.mul(step, n)]
+            out = builder.gep(self.out, row) if op == "write_row" else self.out
+            source = builder.gep(source, row) if op == "read_row" else source
+            emit_sweep(builder, vectors.copy.formula, n, [(out, DOUBLE), (source, DOUBLE)])
 
     def emit(self, op: str, form: int | None) -> None:
         if op in SINGLE:

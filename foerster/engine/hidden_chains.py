@@ -12,8 +12,6 @@ from foerster.engine.lanes import WIDTH
 from foerster.engine.log_recurrence import Sizes
 from foerster.engine.tape import value
 
-_MOVES = ("reshape", "segment", "broadcast", "transpose", "take")
-
 
 def _inside_logsumexp(x: Node) -> Node | None:
     """The sum of exponentials in a long `functions.logsumexp`, if x is one."""
@@ -55,11 +53,11 @@ def _adds_state_to_rows(matrix: Node, state: Node, recurrent: set[Node]) -> bool
             continue
         if node.op == "pack" and len(inside) == len(node.args):
             places[node] = graph.pack([places[arg] for arg in inside])
-        elif len(inside) > 1:
+        elif node.op == "pack" or len(inside) > 1:
             return False
         elif node.op == "add" or (node.op == "subtract" and inside[0] is node.args[0]):
             places[node] = graph.broadcast_to(places[inside[0]], node.shape)
-        elif node.op in _MOVES and all(index.known for index in node.args[1:]):
+        elif node.op in graph.MOVES and all(index.known for index in node.args[1:]):
             places[node] = rewrite.rebuild(node, (places[inside[0]], *node.args[1:]))
         else:
             return False

@@ -12,8 +12,9 @@ import numpy as np
 
 from foerster.engine import graph
 from foerster.engine.array import FUNCTIONS, Array, as_array, tracer
+from foerster.engine.assembler import in_range
 from foerster.engine.graph import Node
-from foerster.engine.tape import known_index, value
+from foerster.engine.tape import value
 
 
 class _Listed(Array):
@@ -21,6 +22,8 @@ class _Listed(Array):
 
 
 def require_in_range(index: np.ndarray, length: int, lowest: int = 0) -> None:
+    if in_range(index, length):  # in less memory than finding the fault takes
+        return
     wrong = ~((index >= lowest) & (index < length) & (index == np.floor(index)))
     if wrong.any():
         raise ValueError(
@@ -99,8 +102,7 @@ def _positions(index: Array | int, length: int, groups: Any) -> Node:
     if isinstance(index, _Listed):
         require_in_range(value(index.node), length, -length)
         return graph.constant(value(index.node) % length)
-    if not known_index(index.node, length):
-        require_in_range(value(index.node), length)
+    require_in_range(value(index.node), length)
     return index.node
 
 

@@ -1,6 +1,5 @@
 """The tape's instruction set."""
 
-import inspect
 from enum import IntEnum
 from typing import Any, NamedTuple, cast
 
@@ -8,7 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from foerster.engine.formulas import ARITHMETIC, FORMULAS
-from foerster.engine.lanes import INT64
+from foerster.engine.lanes import INT64, arity
 from foerster.engine.log_totals import SPLITS
 from foerster.engine.memory import intrinsic
 
@@ -27,10 +26,6 @@ _STRUCTURAL = (
     "take", "scatter", "take_checked", "scatter_checked", "matmul",
     "uniform", "normal", "call",
 )  # fmt: skip
-
-
-def arity(formula: Any) -> int:
-    return len(inspect.signature(formula).parameters)
 
 
 # The commonest operations have forms for a single vector, which need no loop and leave their result

@@ -159,9 +159,13 @@ class Cursor:
         )
 
 
-def _intrinsic(typer: Callable[..., Any], model: Callable[..., Any], arity: int) -> Any:
+def arity(formula: Callable[..., Any]) -> int:
+    return len(inspect.signature(formula).parameters)
+
+
+def _intrinsic(typer: Callable[..., Any], model: Callable[..., Any], count: int) -> Any:
     """numba reads an intrinsic's arity from its signature, so give `typer` an explicit one."""
-    names = ["context", *(f"argument{i}" for i in range(arity))]
+    names = ["context", *(f"argument{i}" for i in range(count))]
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
     vars(typer)["__signature__"] = signature
@@ -171,15 +175,15 @@ def _intrinsic(typer: Callable[..., Any], model: Callable[..., Any], arity: int)
 
 def scalar(formula: Callable[..., Lanes]) -> Any:
     """`formula` on single doubles, for kernels. It gives the bits that it gives on vectors."""
-    arity = len(inspect.signature(formula).parameters)
+    count = arity(formula)
 
     def typer(context: Any, *operands: Any) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
             return formula(*(Lanes(builder, value) for value in values)).value
 
-        return types.float64(*[types.float64] * arity), emit
+        return types.float64(*[types.float64] * count), emit
 
-    return _intrinsic(typer, formula, arity)
+    return _intrinsic(typer, formula, count)
 
 
 def emit_sweep(
@@ -230,7 +234,7 @@ def sweep(body: Callable[..., Any]) -> Any:
         given = (types.unliteral(operand) for operand in operands[1:])
         return (result if count else types.void)(types.int64, *given), emit
 
-    loop = _intrinsic(typer, body, len(inspect.signature(body).parameters) + 1)
+    loop = _intrinsic(typer, body, arity(body) + 1)
     loop.formula = body
     return loop
 

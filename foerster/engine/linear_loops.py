@@ -14,10 +14,7 @@ from foerster.engine.lanes import WIDTH
 from foerster.engine.plan import ELEMENTWISE
 
 _MOST_STATES = 4  # the work grows with their square
-_LINEAR = (
-    "input", "add", "subtract", "negative", "sum", "cumsum",
-    "reshape", "segment", "pack", "broadcast", "transpose",
-)  # fmt: skip
+_LINEAR = ("input", "add", "subtract", "negative", "sum", "cumsum", *graph.MOVES)
 
 
 def _is_linear(node: Node, recurrent: set[Node]) -> bool:

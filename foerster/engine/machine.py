@@ -9,17 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from foerster.engine import rare
-from foerster.engine.instructions import (
-    ADDRESSES,
-    Instruction,
-)
+from foerster.engine.instructions import ADDRESSES, RARE, Instruction, Op
 from foerster.engine.interpreter import Clock, Handle, interpreter, map_rows
-from foerster.engine.memory import (
-    address_of,
-    aligned_zeros,
-)
+from foerster.engine.memory import address_of, aligned_zeros
 from foerster.engine.pool import REGION
 
+_RARE = frozenset(int(Op[op]) for op in RARE)
 C_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 
 
@@ -44,7 +39,6 @@ class Tape:
     output_place: int
     output_size: int
     callouts: dict[int, Callout]
-    has_rare: bool
     cost: float  # roughly the nanoseconds of a run: from sizes, not a clock, so it can steer draws
 
     @property
@@ -57,7 +51,8 @@ class Tape:
         return Machine(self).map(rows, key, first)
 
 
-def new_clock(has_rare: bool) -> np.ndarray:
+def new_clock(code: np.ndarray) -> np.ndarray:
+    has_rare = not _RARE.isdisjoint(code[:, 0].tolist())
     return np.array(Clock(0, 0, 0, 0, rare.runner().address if has_rare else 0), np.int64)
 
 
@@ -67,7 +62,7 @@ class Machine:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.failures: list[BaseException] = []
-        self.clock = new_clock(tape.has_rare)
+        self.clock = new_clock(tape.code)
         arena = aligned_zeros(tape.arena_size)
         self.input = arena[: tape.input_size]
         self.output = arena[tape.output_place : tape.output_place + tape.output_size]

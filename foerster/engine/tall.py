@@ -19,7 +19,6 @@ from foerster.engine.rewrite import rebuild
 from foerster.engine.tape import value
 
 _WIDEST, _ROWS_PER_COLUMN, _MOST_PRODUCTS = 16, 12, 64
-_MOVES = ("reshape", "segment", "transpose", "broadcast", "pack")
 
 
 def _width(node: Node) -> int:
@@ -31,7 +30,7 @@ def _width(node: Node) -> int:
 
 
 def _is_move(node: Node) -> bool:
-    return node.op in _MOVES or (node.op == "take" and node.args[1].known)
+    return node.args[1].known if node.op == "take" else node.op in graph.MOVES
 
 
 def _origin(node: Node, at: np.ndarray) -> tuple[Node, np.ndarray] | None:

@@ -14,17 +14,10 @@ import numpy as np
 from foerster.engine import graph
 from foerster.engine.assembler import Assembler, in_range
 from foerster.engine.graph import Node
-from foerster.engine.instructions import (
-    RARE,
-    Instruction,
-    Op,
-)
+from foerster.engine.instructions import Instruction, Op
 from foerster.engine.interpreter import interpreter
 from foerster.engine.machine import Machine, Tape, new_clock
-from foerster.engine.memory import (
-    address_of,
-    room_for,
-)
+from foerster.engine.memory import address_of, room_for
 from foerster.engine.plan import ELEMENTWISE
 
 
@@ -32,11 +25,6 @@ from foerster.engine.plan import ELEMENTWISE
 def lower(source: Node, output: Node) -> Tape:
     """The tape that computes `output` from the placeholder `source`."""
     return Assembler(value).tape(source, output)
-
-
-def known_index(index: Node, length: int) -> bool:
-    """Whether an index is known, and surely in range."""
-    return index.known and in_range(value(index), length)
 
 
 def _segment(node: Node, x: np.ndarray) -> np.ndarray:
@@ -83,7 +71,7 @@ def _run_elementwise(op: str, size: int, arrays: Sequence[np.ndarray]) -> np.nda
         row[:size] = array.ravel()
     places = [address_of(arena) + 8 * room * min(row, len(arrays)) for row in range(4)]
     code = np.array([(Op[op], *places, size, -1, -1, -1), Instruction(Op.stop)], np.int64)
-    clock = new_clock(op in RARE)
+    clock = new_clock(code)
     interpreter().ctypes(address_of(code), address_of(clock))
     return arena[0, :size].copy()
 

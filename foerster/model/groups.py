@@ -46,9 +46,9 @@ def _encode(name: str, raw: np.ndarray, order: list[Any] | None) -> tuple[list[A
         )
     if raw.dtype.kind != "O":
         distinct = np.unique(raw)
-        codes = np.empty(raw.size, np.min_scalar_type(len(distinct)))
+        flat, codes = raw.ravel(), np.empty(raw.size, np.min_scalar_type(len(distinct)))
         for start in range(0, raw.size, LARGE):  # in far less memory than return_inverse takes
-            codes[start : start + LARGE] = distinct.searchsorted(raw.ravel()[start : start + LARGE])
+            codes[start : start + LARGE] = distinct.searchsorted(flat[start : start + LARGE])
         labels = distinct if raw.dtype.kind == "M" else distinct.tolist()
         return [_plain(label) for label in labels], codes.reshape(raw.shape)
     items = raw.ravel().tolist()

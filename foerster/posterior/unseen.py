@@ -9,7 +9,7 @@ from foerster.engine.graph import Node
 from foerster.model.trace import Site, Trace
 from foerster.model.unfold import Unfolding
 
-_MOVES = ("reshape", "segment", "pack", "take", "transpose", "broadcast", "negative")
+_MOVES = (*graph.MOVES, "negative")
 _PRODUCTS = ("multiply", "divide", "matmul", "solve_triangular")
 
 
