@@ -9,6 +9,7 @@ dependencies:
   # The package
   - cloudpickle=3.1.2
   - numba=0.68.0
+  - narwhals=2.27.1
   - numpy=2.5.4
   - pandas=3.0.6
   - plotly=7.1.0
@@ -36,6 +37,8 @@ dependencies:
   - mpmath=1.4.1
   - mypy=1.20.0
   - nbval=0.11.0
+  - polars=1.44.2
+  - pyarrow=25.0.0
   - pytest=9.1.1
   - pytest-xdist=3.8.0
   - ruff=0.16.9
