@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 from foerster.inference.method import Method, Run
+from foerster.inference.monitor import begin_run
 from foerster.inference.nuts import NUTS
 from foerster.model.trace import as_model
 from foerster.options import choose_seed, require_count
@@ -34,6 +35,7 @@ def infer(
     if threads is not None:
         require_count("threads", threads)
     run = Run(choose_seed(seed), executor, progress, threads)
+    begin_run()
     posterior = method.fit(as_model(model).trace(), run)
     posterior.verdict.warn()
     return posterior

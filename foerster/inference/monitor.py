@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
+import sys
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
 import numpy as np
+from numba.core import event
 
 # A kernel watches one row of integers: it counts its draws and warm-up, and stops when told to.
 STOP, DONE, WARMED = range(3)
 _ROW = 16  # a cache line to spare, so that counting does not slow the next thread
-_QUIET_SECONDS, POLL_SECONDS = 1.0, 0.1
+_QUIET_SECONDS, _REDRAW_SECONDS, POLL_SECONDS = 1.0, 0.25, 0.1
 _last_partial: list[Any] = []
 
 
@@ -21,25 +24,60 @@ def signals(count: int) -> np.ndarray:
     return np.zeros((count, _ROW), np.int64)
 
 
+class _Compilations(event.Listener):
+    """Counts the functions that numba is compiling, on any thread."""
+
+    count = 0
+
+    def on_start(self, started: event.Event) -> None:
+        self.count += 1
+
+    def on_end(self, ended: event.Event) -> None:
+        self.count -= 1
+
+
+_compilations = _Compilations()
+event.register("numba:compile", _compilations)
+
+
+def _can_redraw() -> bool:
+    """Whether stderr is a terminal or a notebook's cell, where a line can be written over."""
+    is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    return is_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
+
+
 class Progress:
-    """A bar that appears once a run has lasted a second, unless `show` says always or never."""
+    """A bar that appears once a run has lasted a second, unless `show` says always or never.
+
+    A file or a pipe gets plain lines instead, each after twice the wait of the one before.
+    """
 
     def __init__(self, show: bool | None, total: float | None, label: str, unit: str) -> None:
-        self._show, self._bar = show, None
-        self._options = {"total": total, "desc": label, "unit": f" {unit}", "leave": False}
+        self._total, self._label, self._unit, self._bar = total, label, f" {unit}", None
         self._start = time.monotonic()
+        self._due = _QUIET_SECONDS if show is None else 0.0 if show else math.inf
+        self._wait = max(self._due, POLL_SECONDS)
 
     def update(self, done: float, note: str = "") -> None:
-        if self._bar is None:
-            is_long = time.monotonic() - self._start > _QUIET_SECONDS
-            if not (is_long if self._show is None else self._show):
-                return
-            from tqdm import tqdm
+        elapsed = time.monotonic() - self._start
+        if elapsed < self._due:
+            return
+        from tqdm import tqdm
 
-            self._bar = tqdm(initial=done, miniters=0, mininterval=0.25, **self._options)
-        assert self._bar is not None
-        self._bar.set_postfix_str(note, refresh=False)
-        self._bar.update(done - self._bar.n)
+        if self._bar is None and _can_redraw():
+            self._bar = tqdm(
+                desc=self._label, total=self._total, unit=self._unit, initial=done,
+                leave=False, miniters=0, mininterval=_REDRAW_SECONDS,
+            )  # fmt: skip
+        if self._bar is not None:
+            self._bar.set_postfix_str("compiling" if _compilations.count else note, refresh=False)
+            self._bar.update(done - self._bar.n)
+        elif not _compilations.count:  # The compiler has written a line of its own.
+            line = tqdm.format_meter(
+                done, self._total, elapsed, None, self._label, True, self._unit, postfix=note
+            )
+            print(line, file=sys.stderr, flush=True)
+            self._due, self._wait = elapsed + self._wait, 2 * self._wait
 
     def __enter__(self) -> Progress:
         self.update(0)
@@ -63,6 +101,11 @@ def watch(futures: Iterable[Future[Any]], tick: Callable[[], None]) -> None:
         tick()
 
 
+def begin_run() -> None:
+    """Drop an earlier run's work, so that `fo.partial()` cannot pass it off as this run's."""
+    _last_partial.clear()
+
+
 def keep(partial: Any, finished: str) -> str:
     """Hold a stopped run's work, which may be None, for `fo.partial()`, and say so."""
     _last_partial[:] = [] if partial is None else [partial]
@@ -77,7 +120,9 @@ def interrupt(partial: Any, finished: str) -> KeyboardInterrupt:
 
 
 def partial() -> Any:
-    """The finished draws of the last run that was stopped by Ctrl-C or by a failed worker."""
+    """The finished draws of the latest run, if Ctrl-C or a failed worker stopped it."""
     if not _last_partial:
-        raise ValueError("No run was interrupted after it had finished any draws.")
+        raise ValueError(
+            "No run was interrupted after it had finished any draws, or another has begun since."
+        )
     return _last_partial[0]
