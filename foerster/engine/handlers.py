@@ -6,7 +6,7 @@ operation. Each also hands on one vector, the last short result.
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from foerster.engine import vectors
 from foerster.engine.formulas import FORMULAS
@@ -24,6 +24,10 @@ from foerster.engine.lanes import (
 )
 from foerster.engine.log_totals import SPLITS, emit_total
 from foerster.engine.memory import intrinsic
+
+# Windows's own convention passes a vector by a pointer into the caller's frame, which a jump has
+# already given up. So x86 uses Linux's everywhere. Arm's conventions all pass it in registers.
+_CONVENTION = "x86_64_sysvcc" if binding.get_process_triple().startswith("x86_64") else "ccc"
 
 
 class _Handler:
@@ -133,10 +137,12 @@ def run_light(context: Any, code: Any) -> Any:
         table.initializer, table.global_constant = table.value_type(entries), True
         for item in (table, *functions.values()):
             item.linkage = "internal"
+        for function in functions.values():
+            function.calling_convention = _CONVENTION
 
         def dispatch(builder: ir.IRBuilder, code: ir.Value, held: ir.Value, tail: Any) -> ir.Value:
             function = builder.load(builder.gep(table, [INT64(0), builder.load(code)]))
-            return builder.call(function, [code, held], tail=tail)
+            return builder.call(function, [code, held], cconv=_CONVENTION, tail=tail)
 
         ir.IRBuilder(functions["other"].append_basic_block()).ret(functions["other"].args[0])
         for name, (op, form) in names.items():
