@@ -7,6 +7,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import numba
+
 import foerster
 
 ROOT = Path(__file__).parents[1]
@@ -49,3 +51,8 @@ def test_importing_the_package_loads_no_slow_library():
 
 def test_the_version_is_the_declared_one():
     assert foerster.__version__ == PROJECT["version"]
+
+
+def test_numba_is_capped_at_the_release_that_is_tested():
+    major, minor = numba.version_info.short
+    assert any(re.fullmatch(rf"numba.*<{major}\.{minor + 1}", x) for x in PROJECT["dependencies"])

@@ -1,65 +1,142 @@
 """How kernels are compiled: once per installation, without the GIL, and never stale."""
 
 import hashlib
+import pickle
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
 import numba
-from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core import caching, serialize
 from numba.core.ccallback import CFunc
 from numba.core.runtime import rtsys
 
-_ROOT = Path(__file__).parents[2]
-_IMPORT = re.compile(r"^from (foerster[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+if vars(numba.config)["DISABLE_JIT"]:
+    raise ImportError(
+        "foerster's kernels exist only as machine code, so it cannot run with NUMBA_DISABLE_JIT. "
+        "Unset that. To debug a numba function of your own, call its .py_func."
+    )
+
+_PACKAGE = Path(sys.modules["foerster"].__path__[0])
+_IMPORT = re.compile(
+    r"^ *(?:from foerster\b([\w.]*) import (\([^)]*\)|.*)|import foerster\b)", re.MULTILINE
+)
 _njit: Any = partial(cast(Any, numba.njit), error_model="numpy", no_cfunc_wrapper=True)
 
 
 @cache
-def _source(module: str) -> str:
-    path = _ROOT.joinpath(*module.split(".")).with_suffix(".py")
-    return path.read_text(encoding="utf-8") if path.is_file() else ""
+def _source(path: Path) -> str:
+    if not path.is_file():
+        raise ImportError(
+            f"foerster needs its source file {path} to tell whether a compiled kernel is stale. "
+            "Install it as plain .py files."
+        )
+    return path.read_text(encoding="utf-8")
+
+
+def _files(module: Path) -> list[Path]:
+    """A module's file, or every file of a package, since its attributes lead to any of them."""
+    return sorted(module.rglob("*.py")) if module.is_dir() else [module.with_suffix(".py")]
+
+
+def _files_behind(parent: str, names: str) -> Iterator[Path]:
+    """The files behind `from foerster{parent} import {names}`, or with no names, the package's."""
+    module = _PACKAGE.joinpath(*parent.split("."))
+    if not (names and module.is_dir()):
+        yield from _files(module)
+        return
+    yield from module.glob("__init__.py")
+    for name in re.findall(r"\w+", names):
+        files = _files(module / name)
+        if f"foerster{parent}.{name}" in sys.modules or all(map(Path.is_file, files)):
+            yield from files
 
 
 @cache
-def source_digest(module: str) -> str:
-    """A hash of a module and of every module of the package that it imports, at any depth."""
-    reached = [module]
-    for name in reached:
-        for parent, names in _IMPORT.findall(_source(name)):
-            children = [f"{parent}.{child}" for child in re.findall(r"\w+", names)]
-            for found in [parent] if _source(parent) else children:
-                if found not in reached:
-                    reached.append(found)
-    return hashlib.sha256("".join(map(_source, reached)).encode()).hexdigest()
+def _imports(path: Path) -> list[Path]:
+    return [file for found in _IMPORT.findall(_source(path)) for file in _files_behind(*found)]
 
 
 @cache
-def _announce() -> None:
-    print("foerster: compiling its kernels, once for this installation...", file=sys.stderr)
+def _source_digest(path: Path) -> bytes:
+    """A hash of a file and of every file of the package that it imports, at any depth."""
+    reached = [path]
+    for file in reached:
+        reached.extend(found for found in _imports(file) if found not in reached)
+    return hashlib.sha256("".join([numba.__version__, *map(_source, reached)]).encode()).digest()
 
 
-class _Cache(FunctionCache):
+@cache
+def _announce(can_save: bool) -> None:
+    advice = "which it cannot save. To compile once, set NUMBA_CACHE_DIR to a writable folder."
+    when = "once for this installation..." if can_save else advice
+    print(f"foerster: compiling its kernels, {when}", file=sys.stderr)
+
+
+class _CacheFiles:
+    """A file for each signature and CPU, which starts with a hash of its code and of the source.
+
+    One that is stale, damaged or still being written fails that hash, and so is compiled again.
+    """
+
+    def __init__(self, stem: Path, source: bytes) -> None:
+        self._stem, self._source = stem, source
+
+    def _path(self, key: object) -> Path:
+        return Path(f"{self._stem}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.nbc")
+
+    def _sealed(self, key: object, code: bytes) -> bytes:
+        return hashlib.sha256(self._source + repr(key).encode() + code).digest() + code
+
+    def load(self, key: object) -> object:
+        with suppress(OSError):
+            stored = self._path(key).read_bytes()
+            code = stored[hashlib.sha256().digest_size :]
+            if stored == self._sealed(key, code):
+                return pickle.loads(code)
+        return None
+
+    def save(self, key: object, compiled: object) -> None:
+        self._path(key).unlink(missing_ok=True)  # It may be another user's.
+        self._path(key).write_bytes(self._sealed(key, serialize.dumps(compiled)))
+
+
+class _ReadOnly(caching.InTreeCacheLocator):
+    """The last resort, where no folder can be written: any kernels that were installed with us."""
+
+    def ensure_cache_path(self) -> None:
+        pass
+
+
+class _Cache(caching.FunctionCache):
     """numba's cache watches only a kernel's own file. This one watches what it inlines, too."""
 
+    class _impl_class(caching.CompileResultCacheImpl):
+        _locator_classes = [*caching.CacheImpl._locator_classes, _ReadOnly]
+
     def __init__(self, function: Callable[..., Any]) -> None:
+        source = _source_digest(Path(function.__globals__["__file__"]).with_suffix(".py"))
         super().__init__(function)
-        stamp = source_digest(function.__module__)
-        self._cache_file = IndexDataCacheFile(self.cache_path, self._impl.filename_base, stamp)
+        self._cache_file = _CacheFiles(Path(self.cache_path, self._impl.filename_base), source)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # numba would first import all that it can compile, which is most of a first fit's time.
         rtsys.initialize(target_context)
-        compiled = None
-        with self._guard_against_spurious_io_errors():
-            compiled = self._load_overload(sig, target_context)
+        compiled = self._load_overload(sig, target_context)
         if compiled is None:
             target_context.refresh()
-            _announce()
+            _announce(not isinstance(self._impl.locator, _ReadOnly))
         return compiled
+
+    def save_overload(self, sig: Any, compiled: Any) -> None:
+        try:
+            self._save_overload(sig, compiled)
+        except OSError:
+            _announce(False)
 
 
 def kernel(function: Callable[..., Any], nogil: bool = True) -> Any:
