@@ -38,6 +38,7 @@ def _source(path: Path) -> str:
     return path.read_text(encoding="utf-8")
 
 
+@cache
 def _files(module: Path) -> list[Path]:
     """A module's file, or every file of a package, since its attributes lead to any of them."""
     return sorted(module.rglob("*.py")) if module.is_dir() else [module.with_suffix(".py")]
@@ -58,15 +59,17 @@ def _files_behind(parent: str, names: str) -> Iterator[Path]:
 
 @cache
 def _imports(path: Path) -> list[Path]:
-    return [file for found in _IMPORT.findall(_source(path)) for file in _files_behind(*found)]
+    statements = _IMPORT.findall(_source(path))
+    return list(dict.fromkeys(file for found in statements for file in _files_behind(*found)))
 
 
 @cache
 def _source_digest(path: Path) -> bytes:
     """A hash of a file and of every file of the package that it imports, at any depth."""
-    reached = [path]
+    reached, seen = [path], {path}
     for file in reached:
-        reached.extend(found for found in _imports(file) if found not in reached)
+        reached += [found for found in _imports(file) if found not in seen]
+        seen.update(_imports(file))
     return hashlib.sha256("".join([numba.__version__, *map(_source, reached)]).encode()).digest()
 
 
