@@ -1,16 +1,27 @@
-"""Prints a hash of the draws of every method, for comparison between CPU targets."""
+"""Prints a hash of the draws of every method, for comparison between platforms.
+
+`python -m tests.digests THREADS [FILE]` fails if FILE, printed elsewhere, holds other hashes.
+"""
 
 import hashlib
 import json
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import foerster as fo
 from foerster import dist
-from tests.models import BOOK, RETURNS
+from tests import models
 
+# The default parser's last bit depends on the release of pandas, and on how it was compiled.
+GOLF, RADON, SP500 = (
+    pd.read_csv(models.ROOT / f"data/{name}.csv", float_precision="round_trip")
+    for name in ("golf", "radon", "sp500")
+)
+PUTTS, RETURNS = (GOLF.distance, GOLF.tries, GOLF.successes), SP500.change.to_numpy()
 RNG = np.random.default_rng(0)
 X, HEADS = RNG.integers(1, 999, (5000, 3)) / 100, RNG.integers(2, size=5000)
 
@@ -50,16 +61,34 @@ def structures(x):
     fo.factor("mixture", fo.math.logsumexp(readings + moves[0], axis=1).sum())
 
 
+@fo.model
+def families():
+    """Each way to draw a variate, with counts that do not fit in 32 bits."""
+    distributions = [
+        dist.StudentT(3, 0, 1), dist.Cauchy(0, 1), dist.Gumbel(0, 1), dist.Weibull(2, 1),
+        dist.Gamma(0.1, 1), dist.Beta(0.01, 3), dist.Poisson(3), dist.Poisson(1e12),
+        dist.Binomial(10**10, 0.3), dist.NegativeBinomial(4, 2), dist.DiscreteUniform(0, 2**40),
+        dist.Categorical([0.2, 0.3, 0.5]), dist.Multinomial(9, [0.2, 0.3, 0.5]),
+        dist.LKJCholesky(3, 2), dist.Truncated(dist.Normal(0, 1), 6, None),
+    ]  # fmt: skip
+    return {f"log_{i}": d.logpdf(fo.sample(f"x_{i}", d)) for i, d in enumerate(distributions)}
+
+
 def digests(threads):
-    short = fo.NUTS(draws=50, chains=2)
-    runs = {name: (model, short) for name, model in BOOK.items()} | {
+    short, golf = fo.NUTS(draws=50, chains=2), models.golf_logistic(*PUTTS)
+    runs = {
+        "golf_logistic": (golf, short),
+        "golf_geometric": (models.golf_geometric(*PUTTS), short),
+        "radon": (models.radon(RADON.county, RADON.floor, RADON.log_radon), short),
+        "volatility": (models.volatility(RETURNS[-300:]), short),
         "regressions": (regressions(X, HEADS), short),
         "structures": (structures(X), short),
-        "metropolis": (BOOK["golf_logistic"], fo.Metropolis(draws=200)),
-        "smc": (BOOK["golf_logistic"], fo.SMC()),
+        "metropolis": (golf, fo.Metropolis(draws=200)),
+        "smc": (golf, fo.SMC()),
         "filter": (volatility(RETURNS[-30:]), fo.ParticleFilter(particles=20_000)),
     }
-    found = {}
+    simulated = fo.simulate(families(), 200, seed=1)
+    found = {"simulations": np.concatenate([x.ravel() for _, x in sorted(simulated.items())])}
     for name, (model, method) in runs.items():
         with warnings.catch_warnings(action="ignore", category=fo.InferenceWarning):
             post = fo.infer(model, method, seed=1, threads=threads, progress=False)
@@ -69,5 +98,14 @@ def digests(threads):
     return {name: hashlib.sha256(x.tobytes()).hexdigest() for name, x in found.items()}
 
 
+def differences(here, there):
+    """A sentence that names the hashes that differ, or None if none does."""
+    names = [name for name in here | there if here.get(name) != there.get(name)]
+    return f"{len(names)} of {len(here)} digests differ: {', '.join(names)}" if names else None
+
+
 if __name__ == "__main__":
-    print(json.dumps(digests(int(sys.argv[1]))))
+    found = digests(int(sys.argv[1]))
+    print(json.dumps(found))
+    if len(sys.argv) > 2:
+        sys.exit(differences(found, json.loads(Path(sys.argv[2]).read_text())))
