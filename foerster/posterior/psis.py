@@ -13,6 +13,7 @@ from foerster.engine.memory import pointer
 from foerster.posterior.diagnostics import in_chunks
 
 _SHORTEST_TAIL = 5
+_ROUNDING = 1e-8  # log likelihoods this close are one number, even after terms of 1e6 cancel
 
 
 @kernel
@@ -81,7 +82,8 @@ def psis_loo(
     elpd = log(Σ w·p / Σ w), where the weights w are 1/p with their largest smoothed. `reff`, the
     posterior's mean ESS per draw, sets how many those are; NaN counts as 1. Where the tail nearly
     all ties or has under five draws, k is NaN and nothing is smoothed. Where a few weights dwarf
-    the rest beyond the range of doubles, k is infinite.
+    the rest beyond the range of doubles, k is infinite. A likelihood that is constant, up to
+    rounding, needs no weights, and its k is 0.
     """
     size = math.prod(log_likelihood.shape[1:])
     reff = reff if reff > 0 else 1.0
@@ -99,6 +101,8 @@ def psis_loo(
         ratios[:, size - length :] = smoothed
         elpd = least + np.logaddexp(math.log(size - length), gain) - _log_sum_exp(ratios)
         elpd[least == -np.inf], k[least == -np.inf] = -np.inf, np.inf
+        is_constant = chunk.max(axis=1) - least < _ROUNDING + 1e-14 * np.abs(least)
+        k[is_constant & (length >= _SHORTEST_TAIL)] = 0.0
         k[np.isnan(elpd)] = np.nan
         return np.array([elpd, _log_sum_exp(chunk) - math.log(size), k])
 

@@ -127,3 +127,18 @@ def test_loo_needs_observations_and_warns_of_unreliable_ones():
 
     with pytest.warns(fo.InferenceWarning, match="Pareto k"):
         fit(saturated(Y)).loo()
+
+
+@pytest.mark.filterwarnings("error")
+def test_rows_whose_likelihood_is_constant_raise_no_alarm():
+    @fo.model
+    def model(x, y, tries, successes):
+        b = fo.sample("b", dist.Normal(0, 1))
+        fo.observe("y", dist.Normal(b * x, 1), y)
+        fo.observe("rounded", dist.Normal((b + 1) - b, 1), 0.3)
+        fo.observe("successes", dist.Binomial(tries, logit=b), successes)
+
+    x = np.arange(30) % 3 - 1.0
+    loo = fo.infer(model(x, 0.5 * x + np.cos(np.arange(30)), [0, 2], [0, 1]), seed=1).loo()
+    assert not loo.unreliable
+    assert loo.pointwise[loo.sites["successes"]][0] == pytest.approx(0, abs=1e-12)

@@ -49,12 +49,22 @@ def test_a_shift_moves_only_the_densities(shift):
 
 def test_ties_and_short_tails_are_not_smoothed():
     tied = np.full((3, 4, 250), -2.0)
+    tied[0, 0, :3] = -2.001
     tied[1, 0, :3] = -3, -4, -5
     tied[2, 0, 0] = -2000
     for x in (tied, log_likelihood(3, 2, 12), log_likelihood(3, 1, 1)):
         elpd, _, k = psis_loo(x)
         assert np.isnan(k).all()
         assert_allclose(elpd, unsmoothed(x))
+
+
+@pytest.mark.parametrize("level", [0.0, -0.7, -1e9])
+def test_a_likelihood_that_is_constant_up_to_rounding_is_reliable(level):
+    ulps = np.random.default_rng(0).integers(-4, 5, (3, 4, 250)) * [[[0]], [[1]], [[1]]]
+    ulps[2, :, 3:] = 0
+    elpd, lppd, k = psis_loo(level + ulps * np.spacing(abs(level) + 1))
+    assert_array_equal(k, 0)
+    assert_allclose([elpd, lppd], level, atol=1e-12)
 
 
 def test_weights_beyond_the_range_of_doubles_give_an_infinite_k():
