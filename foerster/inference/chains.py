@@ -14,10 +14,10 @@ from foerster.engine.lanes import WIDTH
 from foerster.engine.machine import Machine, Tape
 from foerster.engine.memory import address_of, require_memory
 from foerster.engine.random import stream_key
-from foerster.inference import monitor, starts
+from foerster.inference import modes, monitor
 from foerster.inference.method import Method, Run
 from foerster.inference.monitor import DONE, STOP, WARMED
-from foerster.inference.starts import State
+from foerster.inference.starts import Starts, State
 from foerster.model.joint import Joint
 from foerster.model.trace import Trace
 from foerster.options import cores, require_count
@@ -25,6 +25,7 @@ from foerster.posterior.posterior import Posterior, layout_of
 from foerster.posterior.verdict import restarts
 
 _RESTARTS = 3  # for each chain, on average, at the most
+_LP = 0  # every method's first statistic is the log density
 _BRIEF = 5e6  # nanoseconds for one run of the tape per draw
 _WHOLE_STATS = {"diverging": np.bool_, "n_steps": np.int64, "tree_depth": np.int64}
 
@@ -77,9 +78,19 @@ class ChainMethod(Method):
         """Fill the rows, with θ at the start of each, and return how many were done."""
         raise NotImplementedError
 
-    def strays(self, thetas: np.ndarray, stats: np.ndarray) -> list[int]:
-        """The chains of a first run that should start again elsewhere."""
-        return []
+    @property
+    def leaves_empty_modes(self) -> bool:
+        """Whether a chain in a mode that holds no mass starts again."""
+        return self.warmup is None
+
+    def look_ahead(self, chain: Chain, state: State, count: int) -> modes.Visit:
+        """The next `count` draws of a warm chain, which stays where it is."""
+        thetas = np.zeros((count, len(state["theta"])))
+        stats, done = np.zeros((count, len(self.stat_names))), chain.signals[DONE]
+        if count:
+            self.advance(chain, {key: np.array(x) for key, x in state.items()}, thetas, stats)
+        chain.signals[DONE] = done
+        return modes.Visit(thetas, stats[:, _LP])
 
     def fit(self, trace: Trace, run: Run) -> Posterior:
         return self.resume(trace, run, self.draws, None)
@@ -110,14 +121,15 @@ class ChainMethod(Method):
             joint.spans(),
         )
         if earlier is None:
-            states = starts.find(joint, job.density, run.seed, dict.fromkeys(range(self.chains), 0))
+            starts = Starts(joint, job.density, run.seed)
+            states = [{"theta": starts.find(i), "chain": np.array(i)} for i in range(self.chains)]
         else:
             states = [{key: np.array(x) for key, x in state.items()} for state in earlier.states]
         results = Results(job, joint, states, draws, earlier)
         try:
             _run(job, results, run)
             while strays := results.strays():
-                results.restart(strays)
+                results.restart(strays, starts)
                 _run(job, results, run)
             posterior = results.posterior()
             assert posterior is not None
@@ -184,6 +196,7 @@ class Results:
             memory[split:].reshape(*shape, -1),
         )
         self.done = [0] * len(states)
+        self._strays: dict[int, modes.Visit] | None = None
         self._assembled: list[Posterior | None] = []
         self._assembling = threading.Lock()
 
@@ -198,16 +211,45 @@ class Results:
         start = self.first + self.done[index]
         return self.rows[index, start:], self.stats[index, start:]
 
-    def strays(self) -> list[int]:
-        if self.earlier or self._assembled:
-            return []
-        found = self.job.method.strays(self.rows[..., : self.joint.dimension], self.stats)
-        return found if restarts(self.states) + len(found) <= _RESTARTS * len(self.states) else []
+    def strays(self) -> dict[int, modes.Visit]:
+        """The first draws of each chain that began in a mode with no mass, if it may start anew."""
+        if self.earlier or self._assembled or not self.job.method.leaves_empty_modes:
+            return {}
+        if self._strays is None:
+            self._strays = self._find_strays()
+        is_allowed = restarts(self.states) + len(self._strays) <= _RESTARTS * len(self.states)
+        return self._strays if is_allowed else {}
 
-    def restart(self, strays: list[int]) -> None:
-        counts = {index: restarts([self.states[index]]) + 1 for index in strays}
-        found = starts.find(self.joint, self.job.density, self.job.seed, counts)
-        for index, state in zip(strays, found):
+    def _find_strays(self) -> dict[int, modes.Visit]:
+        heights, n = self.stats[:, 0, _LP], self.joint.dimension
+        suspects = np.flatnonzero(heights < heights.max() - modes.height_margin(n)).tolist()
+        if not suspects:
+            return {}
+        high, density = self._visit(int(heights.argmax())), Machine(self.job.density)
+        key = stream_key(self.job.seed, "modes")
+        return {
+            index: low
+            for index, low in zip(suspects, map(self._visit, suspects))
+            if modes.shortfall(low, high, density, key) > modes.mass_margin(n)
+        }
+
+    def _visit(self, index: int) -> modes.Visit:
+        """A chain's first draws, with those that a short run has not made yet."""
+        state, made = self.states[index], min(self.draws, modes.JUDGED_DRAWS)
+        chain = self.job.chain(state, monitor.signals(1)[0])
+        more = self.job.method.look_ahead(chain, state, modes.JUDGED_DRAWS - made)
+        return modes.Visit(
+            np.concatenate([self.rows[index, :made, : self.joint.dimension], more.thetas]),
+            np.concatenate([self.stats[index, :made, _LP], more.heights]),
+        )
+
+    def restart(self, strays: dict[int, modes.Visit], starts: Starts) -> None:
+        """A chain that left its mode unaided warms up again where it went, which may be new."""
+        self._strays = None
+        for index, visit in strays.items():
+            count, has_left = restarts([self.states[index]]) + 1, modes.stay(visit) < len(visit[0])
+            theta = visit.thetas[-1] if has_left else starts.find(index, count)
+            state = {"theta": theta, "chain": np.array(index), "restarts": np.array(count)}
             self.states[index], self.done[index] = state, 0
 
     def assemble(self, unless_strays: bool = False) -> None:

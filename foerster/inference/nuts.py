@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from foerster.inference import starts
 from foerster.inference.chains import Chain, ChainMethod
 from foerster.inference.starts import State
 from foerster.inference.trajectory import DEEPEST, Stats
@@ -42,10 +41,6 @@ class NUTS(ChainMethod):
 
     def warm_up(self, chain: Chain, theta: np.ndarray) -> State:
         return warm_up(chain, theta, self.warmup, self.target_accept, self.max_depth)
-
-    def strays(self, thetas: np.ndarray, stats: np.ndarray) -> list[int]:
-        log_densities = stats[..., self.stat_names.index("lp")]
-        return starts.strays(thetas, log_densities) if self.warmup is None else []
 
     def advance(self, chain: Chain, state: State, thetas: np.ndarray, stats: np.ndarray) -> int:
         return Walker(chain, state, self.max_depth).run(thetas, stats)

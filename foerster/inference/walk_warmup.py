@@ -23,19 +23,18 @@ _MOST_LOST = 0.1  # the share of moves that screening may cost
 
 
 @inner
-def _scout(heap: Pointer, w: Walk, scouts: int, thetas: Matrix, stats: Pointer) -> None:
-    """Walk from the start and from points around it, and leave a mode that holds no mass.
+def _scout(
+    heap: Pointer, w: Walk, scouts: int, thetas: Matrix, stats: Pointer, peak: Pointer
+) -> None:
+    """Walk from the start and from points around it, and write the highest end to `peak`.
 
-    The chain's own start stands unless another ends far higher, so that chains which find modes of
-    similar mass still disagree, and the verdict says so.
+    The chain goes on from the end of its own walk, which comes last.
     """
-    n, s, places = thetas.columns, w.settings, zeros(heap, 3, thetas.columns)
-    start, best, shift = row(places, 0), row(places, 1), row(places, 2)
+    n, s, places = thetas.columns, w.settings, zeros(heap, 2, thetas.columns)
+    start, shift = row(places, 0), row(places, 1)
     copy(n, start, w.position)
-    copy(n, best, w.position)
-    first_size = best_size = w.scale[SIZE]
-    height = -math.inf
-    for scout in range(scouts):
+    first_size, height = w.scale[SIZE], -math.inf
+    for scout in range(scouts - 1, -1, -1):
         fill_uniform(shift, n, s.key0, s.key1, -1 - s.chain, scout, 0)
         for i in range(n):
             w.position[i] = start[i] + (4 * shift[i] - 2) * (scout > 0)
@@ -43,15 +42,12 @@ def _scout(heap: Pointer, w: Walk, scouts: int, thetas: Matrix, stats: Pointer) 
         run(w.tape)
         if not abs(doubles(w.tape.output)[0]) < math.inf:
             continue
-        w.scale[SIZE], reached = first_size, -math.inf
+        w.scale[SIZE] = first_size
         done, _ = walk.walk(w, (1000 + scout) << 32, 20 * n, False, top(thetas, 10), stats)
-        for i in range(5, done):
-            reached = max(reached, stats[2 * i])
-        if reached > height:
-            copy(n, best, w.position)
-            best_size, height = w.scale[SIZE], reached + 6 + n
-    copy(n, w.position, best)
-    w.scale[SIZE] = best_size
+        if done and stats[2 * done - 2] > height:
+            height = stats[2 * done - 2]
+            for i in range(n):
+                peak[i] = w.position[i]
 
 
 @inner
@@ -85,14 +81,15 @@ def _refit(w: Walk, thetas: Matrix, moves: float, block: Matrix) -> None:
 @kernel
 def _warm_up(
     tape: Handle, s: Settings, theta: np.ndarray, factor: np.ndarray, scale: np.ndarray,
-    centre: np.ndarray, scouts: int, windows: np.ndarray, kept: np.ndarray, memory: np.ndarray,
+    centre: np.ndarray, scouts: int, peak: np.ndarray, windows: np.ndarray, kept: np.ndarray,
+    memory: np.ndarray,
 ) -> bool:  # fmt: skip
     """Whether to screen proposals. Each window is a number of states, and of steps apart."""
     n, heap, screens, moves, lost = len(theta), open_heap(memory), False, 0.0, 0
     w = walk.begin(heap, tape, s, theta, factor, pointer(scale))
     thetas, stats = Matrix(pointer(kept), len(kept), n, n), zeros(heap, 1, 2 * len(kept)).start
     block = zeros(heap, len(factor), _BLOCK)
-    _scout(heap, w, scouts, thetas, stats)
+    _scout(heap, w, scouts, thetas, stats, pointer(peak))
     for window in range(len(windows)):
         count, thin, moves = windows[window, 0], windows[window, 1], 0.0
         done, lost = walk.walk(w, window << 32, thin, screens, top(thetas, count), stats)
@@ -110,8 +107,13 @@ def _warm_up(
     return screens and lost + 2 < _MOST_LOST * moves
 
 
-def warm_up(chain: Chain, theta: np.ndarray, length: int | None, step_size: float | None) -> State:
-    """The state after `length` steps or, by default, after a number that suits the dimension."""
+def warm_up(
+    chain: Chain, theta: np.ndarray, length: int | None, step_size: float | None, is_scouted: bool
+) -> tuple[State, np.ndarray]:
+    """The state after warm-up, and the highest point that scouts reached, or else the start.
+
+    It takes `length` steps or, by default, a number that suits the dimension.
+    """
     n, is_adapted = len(theta), step_size is None
     total = 1500 + 500 * n + 100 * n * min(n, 40) if length is None else length
     # Windows grow by half, so that the approach to the posterior is soon forgotten.
@@ -128,12 +130,12 @@ def warm_up(chain: Chain, theta: np.ndarray, length: int | None, step_size: floa
     size = (
         walk.heap_size(factor) + matrix_size(len(factor) + 4, _BLOCK) + matrix_size(8, 2 * most + n)
     )
-    centre, scouts = np.empty(n), _SCOUTS * (is_adapted and length is None and n <= _SCOUTED_UP_TO)
+    centre, peak, scouts = np.empty(n), theta.copy(), _SCOUTS * (is_scouted and n <= _SCOUTED_UP_TO)
     screens = _warm_up(
         chain.machine.handle, Settings(*chain.key, chain.index, 1, chain.monitor), theta, factor,
-        scale, centre, scouts, np.array(windows), chain.room(most * n).reshape(most, n),
+        scale, centre, scouts, peak, np.array(windows), chain.room(most * n).reshape(most, n),
         buffer(size),
     )  # fmt: skip
     chain.machine.raise_failure()
     state = {"theta": theta, "iteration": np.array(0), "factor": factor, "scale": scale}
-    return state | {"centre": centre} if screens else state
+    return (state | {"centre": centre} if screens else state), peak

@@ -10,7 +10,7 @@ from foerster.inference import metric, series, trajectory
 from foerster.inference.chains import Chain
 from foerster.inference.monitor import STOP
 from foerster.inference.preconditioner import Preconditioner
-from foerster.inference.starts import State, mode_margin
+from foerster.inference.starts import State
 from foerster.inference.trajectory import (
     DEEPEST,
     LOG_STEP,
@@ -25,6 +25,7 @@ _LP, _STEPS, _ERROR = map(Stats._fields.index, ("lp", "n_steps", "max_energy_err
 _NO_ROWS = np.empty((0, 0))
 _WIDEST_WINDOW = 240  # two of these, with their gradients, fit where 1,000 draws will go
 _LONGEST = 2000
+_NEW_MODE = 10.0  # with the dimension, a rise in log density that no chain makes within one mode
 _MAX_RANK = 256
 _ALWAYS_DENSE = 32
 _FIT_NANOSECONDS = 1e6
@@ -120,7 +121,7 @@ def _learn_metric(walker: Walker, length: int | None) -> float:
             walker, thetas[first:end], gradients[first:end], steps if done else 0, cost, arriving
         )
         if length is None and not arriving and end >= needed and balanced:
-            walker.ceiling = max(stats[:, _LP].tolist()) + mode_margin(n)
+            walker.ceiling = max(stats[:, _LP].tolist()) + _NEW_MODE + n
             break
         for flat in (thetas.ravel(), gradients.ravel()):  # flat, they move without a copy
             flat[: count * n] = flat[earlier * n : end * n]

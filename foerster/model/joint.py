@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from foerster.engine import graph, sums
-from foerster.engine.array import Array
+from foerster.engine.array import Array, as_array
+from foerster.engine.functions import broadcast_to
 from foerster.engine.gradient import gradient
 from foerster.engine.graph import Node
 from foerster.engine.machine import Tape
@@ -19,6 +22,16 @@ from foerster.model.trace import Site, Trace
 from foerster.model.unfold import Unfolding, parts
 
 LIKELIHOOD = ("observed", "factor")
+ValueOf = Callable[[Site, Unfolding], Array | None]
+
+
+def given_data(site: Site, at: Unfolding) -> dict[str, Any]:
+    """The choice at an outcome or a factor whose density is not wanted."""
+    return {} if site.role == "factor" else {"value": at(site.value)}
+
+
+def _init(site: Site, at: Unfolding) -> Array | None:
+    return None if site.init is None else at(site.init)
 
 
 class Joint:
@@ -81,22 +94,44 @@ class Joint:
         slopes = gradient(log_density, [self.theta]) if with_gradient else []
         return lower(self.theta, graph.pack([*slopes, log_density]))
 
+    def theta_tape(self, value_of: ValueOf, source: Node) -> Tape:
+        """From `source` to the θ at which each latent has the value that `value_of` gives it.
+
+        Where that is None, the latent keeps its part of `self.theta`. A discrete k is spread at
+        random up to k + 1.
+        """
+
+        def choose(site: Site, at: Unfolding) -> dict[str, Any]:
+            if site.role != "latent":
+                return given_data(site, at)
+            support, shape = at(site.dist).support, site.result.shape
+            if (chosen := value_of(site, at)) is None:
+                free = at.this_step(self.free[site])
+                return {"value": support.constrain(free)[0], "free": free}
+            value = broadcast_to(as_array(chosen), shape)
+            spread = value + at.random.uniform(shape) if support.discrete else value
+            return {"value": value, "free": support.unconstrain(spread)}
+
+        records = Unfolding(choose).run(self.trace.items)
+        return lower(source, graph.pack(parts(records, ("latent",), "free")))
+
     def init_tape(self) -> Tape | None:
         """From a random θ to the same θ with each `init` put in its place."""
         if all(site.init is None for site in self.latents):
             return None
+        return self.theta_tape(_init, self.theta)
 
-        def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-            if site.role != "latent":
-                return {} if site.role == "factor" else {"value": at(site.value)}
-            support, free = at(site.dist).support, at.this_step(self.free[site])
-            if site.init is not None:
-                init = np.broadcast_to(at(site.init), site.result.shape)
-                free = support.unconstrain(init + 0.5 * support.discrete)
-            return {"value": support.constrain(free)[0], "free": free}
+    def prior_tape(self) -> Tape:
+        """From a random θ to a draw of the prior. A latent that cannot be drawn keeps its place."""
 
-        records = Unfolding(choose).run(self.trace.items)
-        return lower(self.theta, graph.pack(parts(records, ("latent",), "free")))
+        def value_of(site: Site, at: Unfolding) -> Array | None:
+            d = at(site.proposal or site.dist)
+            if site.init is None and d.proper:
+                with contextlib.suppress(TypeError):  # it has no draw method
+                    return d.draw(at.random, site.result.shape)
+            return _init(site, at)
+
+        return self.theta_tape(value_of, self.theta)
 
     def explain(self, thetas: np.ndarray, with_gradient: bool) -> str:
         """Why the density is finite at none of these points: the site that fails most often."""

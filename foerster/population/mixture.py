@@ -62,6 +62,10 @@ class Ellipsoid:
     def standardise(self, thetas: np.ndarray) -> np.ndarray:
         return _times(thetas - self.mean, self.whiten)
 
+    def place(self, normals: np.ndarray) -> np.ndarray:
+        """The rows of θ that have these standard coordinates."""
+        return self.mean + _times(normals, self.root)
+
 
 def _clusters(thetas: np.ndarray, whole: Ellipsoid, cuts: int) -> list[tuple[int, Ellipsoid]]:
     """Cut across a coordinate or a principal axis, if two Gaussians then fit far better than one.
@@ -117,8 +121,7 @@ class Mixture:
         chosen = np.searchsorted(self.shares.cumsum()[:-1], uniforms)
         thetas = np.empty_like(normals)
         for index in np.unique(chosen):
-            part = self.parts[index]
-            thetas[chosen == index] = part.mean + _times(normals[chosen == index], part.root)
+            thetas[chosen == index] = self.parts[index].place(normals[chosen == index])
         return thetas
 
     def log_density(self, thetas: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from foerster.engine.gradient import gradient
 from foerster.engine.graph import Node
 from foerster.engine.machine import Machine, Tape
 from foerster.engine.tape import lower
-from foerster.model.joint import LIKELIHOOD, Joint
+from foerster.model.joint import LIKELIHOOD, Joint, given_data
 from foerster.model.trace import Site, Trace, as_model, site_name
 from foerster.model.unfold import Unfolding, parts
 from foerster.population.workers import Workers
@@ -64,7 +64,7 @@ class Point:
 
         def choose(site: Site, at: Unfolding) -> dict[str, Any]:
             if site.role != "latent":
-                return _data(site, at)
+                return given_data(site, at)
             d = at(site.dist)
             value, jacobian = d.support.constrain(at.this_step(self.joint.free[site]))
             score = at.score(at(site.proposal or d), value, inside=site.proposal is None)
@@ -106,10 +106,6 @@ def _latents(trace: Trace) -> list[tuple[Any, ...]]:
         (site.name, site.shape, [groups and list(groups.levels) for groups in site.axes])
         for site in trace.with_role("latent")
     ]
-
-
-def _data(site: Site, at: Unfolding) -> dict[str, Any]:
-    return {} if site.role == "factor" else {"value": at(site.value)}
 
 
 class Density(NamedTuple):
@@ -179,24 +175,11 @@ class Target:
                 )
             return d.draw(at.random, site.result.shape)
 
-        return self._thetas(value_of, graph.placeholder((0,)), np.empty((count, 0)), key)
+        tape = self.at.joint.theta_tape(value_of, graph.placeholder((0,)))
+        return tape.map(np.empty((count, 0)), key)
 
     def thetas_of(self, post: Any, key: tuple[int, int]) -> np.ndarray:
         """A row of θ for each draw of a posterior. `key` spreads a discrete k up to k + 1."""
         row, latents = fitted_latents(post, self.at.joint.trace)
-        table = post.table.reshape(-1, row.size)
-        return self._thetas(lambda site, at: at.this_step(latents[site.name]), row, table, key)
-
-    def _thetas(
-        self, value_of: Callable[..., Any], source: Node, rows: np.ndarray, key: tuple[int, int]
-    ) -> np.ndarray:
-        def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-            if site.role != "latent":
-                return _data(site, at)
-            support, shape = at(site.dist).support, site.result.shape
-            value = np.broadcast_to(as_array(value_of(site, at)), shape)  # type: ignore[call-overload]
-            spread = value + at.random.uniform(shape) if support.discrete else value
-            return {"value": value, "free": support.unconstrain(spread)}
-
-        records = Unfolding(choose).run(self.at.joint.trace.items)
-        return lower(source, graph.pack(parts(records, ("latent",), "free"))).map(rows, key)
+        tape = self.at.joint.theta_tape(lambda site, at: at.this_step(latents[site.name]), row)
+        return tape.map(post.table.reshape(-1, row.size), key)

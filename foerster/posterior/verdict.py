@@ -162,6 +162,12 @@ def judge_chains(post: Any) -> Verdict:
             "posterior may be missed. Find them with plots.pairs, then reparameterise (non-centre "
             "a hierarchy) or use fo.NUTS(target_accept=0.99)."
         )
+    scouted = [float(state["scouted"]) for state in post.states if "scouted" in state]
+    if scouted and post.stats["lp"].max() < max(scouted):
+        problems.append(
+            "Warm-up found a higher mode that holds mass, and no chain has been there. Weigh the "
+            "modes with fo.SMC."
+        )
     passed = "the chains agree" if post.chains > 1 else "the chain is steady"
     passed += ", the effective sample size is enough" + (
         ", no divergences" * (diverging is not None)

@@ -2,15 +2,13 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import foerster as fo
 from foerster import dist
-from foerster.inference import chains, monitor, starts
-from foerster.model.joint import Joint
+from foerster.inference import chains, monitor
 from tests.models import BOOK, ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Do not trust")
@@ -133,48 +131,3 @@ def test_an_exception_in_a_block_ends_an_endless_run_as_itself():
 def test_a_discrete_latent_is_refused_by_nuts():
     with pytest.raises(TypeError, match="'k'.*fo.Metropolis"):
         fo.infer(fo.model(lambda: fo.sample("k", dist.Poisson(3)))())
-
-
-@fo.model
-def two_modes(log_odds, sd):
-    """Half of the starts fall to a mode at -6, from which no chain finds the one at 6."""
-    x = fo.sample("x", dist.Flat())
-    near = np.logaddexp(dist.Normal(-6, sd).logpdf(x) + log_odds, dist.Normal(6, 0.3).logpdf(x))
-    fo.factor("modes", near)
-
-
-def test_chains_in_a_mode_without_mass_start_again():
-    post = fo.infer(two_modes(-40, 0.3), fo.NUTS(chains=8), seed=1)
-    fo.check(post, {"x": (6, 0.3)})
-    assert post.verdict.ok
-    assert "fresh start" in repr(post.verdict)
-    short = fo.infer(two_modes(-40, 0.3), fo.NUTS(50, chains=8), seed=1, threads=1)
-    assert_same(short.extend(950), post)
-    with ThreadPoolExecutor(2) as pool:
-        assert_same(fo.infer(two_modes(-40, 0.3), fo.NUTS(chains=8), seed=1, executor=pool), post)
-
-
-def test_a_mode_that_holds_some_mass_is_reported_and_not_abandoned():
-    post = fo.infer(two_modes(-3, 0.3), fo.NUTS(chains=8), seed=1)
-    assert "The chains disagree" in repr(post.verdict)
-
-
-def test_a_mode_that_is_low_but_wide_is_not_a_stray():
-    thetas = np.random.default_rng(0).normal(size=(3, 50, 2)) * [[[1]], [[1e7]], [[1]]]
-    assert starts.strays(thetas, np.repeat([[0.0], [-30], [-30]], 50, 1)) == [2]
-
-
-def test_a_start_on_an_exponential_wall_is_passed_over_and_others_stay_dispersed():
-    @fo.model
-    def wall(steepness):
-        fo.factor("wall", -np.exp(steepness * fo.sample("x", dist.Flat())))
-
-    def found(steepness):
-        joint = Joint(wall(steepness).trace())
-        states = starts.find(joint, joint.density_tape(True), 1, dict.fromkeys(range(40), 0))
-        return np.array([state["theta"][0] for state in states])
-
-    gentle, steep = found(1.0), found(20.0)
-    assert gentle.max() > 1.5
-    assert steep.max() < 1
-    assert np.array_equal(steep[gentle < 0.5], gentle[gentle < 0.5])

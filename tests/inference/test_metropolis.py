@@ -36,21 +36,6 @@ def test_a_chain_that_never_moved_fails_the_verdict():
     assert post.summary()[["r_hat", "ess_bulk"]].isna().all(axis=None)
 
 
-@fo.model
-def switchpoint(year, disasters):
-    switch = fo.sample("switch", dist.DiscreteUniform(1851, 1961))
-    early, late = fo.sample("rates", dist.Exponential(1), shape=2)
-    fo.observe("disasters", dist.Poisson(np.where(year <= switch, early, late)), disasters)
-
-
-@pytest.mark.filterwarnings("ignore::foerster.InferenceWarning")
-def test_chains_seldom_stay_in_a_mode_without_mass():
-    coal = pd.read_csv(ROOT / "data/coal.csv")
-    post = fo.infer(switchpoint(coal.year, coal.disasters), fo.Metropolis(100, chains=200), seed=0)
-    # A local mode near 1947 holds 1e-8 of the posterior, and a fifth of all starts lead to it.
-    assert (post["switch"].max(1) > 1920).mean() < 0.05
-
-
 def test_chains_that_agree_against_a_wall_of_rounding_fail_the_verdict():
     putts = pd.read_csv(ROOT / "data/golf_broadie.csv")
     with pytest.warns(fo.InferenceWarning, match="'successes', Binomial's p rounds to 1.*log_q"):
