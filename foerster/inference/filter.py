@@ -34,6 +34,8 @@ class ParticleFilter(Method):
     the particles' family tree (Chan and Lai 2013). On a long series all particles share their first
     ancestor, so families are traced back only until about N^(2/3) of them remain, in the manner of
     Olsson and Douc (2019), and the evidence's variance is summed over those stretches of time.
+    A stretch also lasts until the state has forgotten its start. The verdict fails if the same few
+    families win step after step, as when the data jump or drift to where there are no particles.
 
     Args:
         particles: Their number, N. Errors fall as 1/√N.

@@ -14,7 +14,7 @@ from foerster.engine.jit import inner, kernel
 from foerster.engine.lanes import Cursor, Lanes, sweep
 from foerster.engine.memory import Pointer, at, doubles, pointer
 from foerster.engine.vectors import copy, fill
-from foerster.inference.filter_lineage import choose, inherit, relabel
+from foerster.inference.filter_lineage import choose, inherit, relabel, watch
 from foerster.inference.filter_summary import (
     BINS,
     PER_STEP,
@@ -150,6 +150,7 @@ def advance(tape: Handle, s: Swarm, wiring: Wiring, task: Task, own: int) -> int
         _make_pass(tape, s, wiring, task, _MOVE)
         if not summarise(s, wiring, summary):
             return step
+        watch(s, wiring)
         _make_pass(tape, s, wiring, task, _BIN)
         for k in range(len(wiring.watched)):
             read_quantiles(task.bins, k, at(summary, PER_STEP + PER_VALUE * k))

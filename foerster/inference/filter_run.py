@@ -17,6 +17,7 @@ from foerster.engine.memory import aligned_zeros, padded, require_memory
 from foerster.engine.random import stream_key
 from foerster.engine.tape import lower, value
 from foerster.inference.filter_kernel import CLOSED, Task, advance
+from foerster.inference.filter_lineage import CALM_STRETCHES, FEW
 from foerster.inference.filter_stages import Program
 from foerster.inference.filter_summary import PER_STEP, PER_VALUE
 from foerster.inference.resampling import SPARE, resample, scheme_number
@@ -24,12 +25,16 @@ from foerster.inference.swarm import (
     BASE,
     ESS,
     EVIDENCE,
+    EXCESS,
     FEWEST,
+    FIRST_LOSS,
+    LAST_LOSS,
     LOG_WEIGHT,
-    LOWEST,
+    LOSSES,
     NEWER,
     NORM,
     OLDER,
+    RECOVERING,
     TICK,
     TOTAL,
     TOTALS,
@@ -47,12 +52,22 @@ if TYPE_CHECKING:
 
 _BLOCK = 512  # particles whose intermediate values all fit the fastest cache
 _STRETCHES = 200
+_LOSS_TICKS = FIRST_LOSS, LAST_LOSS
+_REMEDY = (
+    "Use more particles, guide the latent with proposal=, or let the model allow for jumps and "
+    "outliers with heavier tails."
+)
 
 
 def concentration(labels: np.ndarray, weights: np.ndarray) -> float:
     """The sum of the squared shares of weight that families hold. Its inverse counts them."""
     shares = np.bincount(labels.astype(np.intp), weights) / weights.sum()
     return float((shares * shares).sum())
+
+
+def _variance_since(base: float, crowding: float) -> float:
+    """What the evidence's variance gained while the families' concentration rose from `base`."""
+    return math.log((1 - min(base, 0.95)) / (1 - min(crowding, 0.95)))
 
 
 class Particles:
@@ -79,7 +94,7 @@ class Particles:
         )  # fmt: skip
         s.store[WEIGHT] = 1.0
         s.store[OLDER] = s.store[NEWER] = np.arange(width)
-        for total in (TOTAL, ESS, FEWEST, LOWEST):
+        for total in (TOTAL, ESS, FEWEST):
             s.totals[total] = count
         s.totals[BASE] = 1 / count
         s.totals[NORM] = value(graph.apply("log", count))
@@ -166,6 +181,30 @@ class Particles:
             "or fo.SMC, and go on with fo.stream(model, method, start=post)."
         ]
 
+    def problems(self, families: float) -> list[str]:
+        """What the running totals say is wrong, if static parameters rest on so many `families`."""
+        totals = self.swarm.totals
+        if (thin := self.thinning(families)) or not totals[LOSSES]:
+            return thin
+        is_step = np.repeat([stage.is_step for stage in self.program.stages], self.done)
+        first, last = (is_step[: int(totals[k] - totals[TICK])].sum() for k in _LOSS_TICKS)
+        when = f"by step {last}" + f" (and first by step {first})" * int(first < last)
+        if totals[RECOVERING]:
+            return [
+                f"The particles collapsed {when}: the weight fell on a few of them, so the filter "
+                "has lost its state. The state, its forecasts and the log evidence may be far "
+                "beyond their stated errors. This happens when the data jump or drift further than "
+                f"the model expects. {_REMEDY}"
+            ]
+        return [
+            f"The particles collapsed {when}. They have recovered, so the present state and its "
+            "forecasts are sound, but the log evidence and the history from around then may be far "
+            f"beyond their stated errors. {_REMEDY}"
+        ]
+
+    def _note_loss(self, first: float, last: float) -> None:
+        self.swarm.totals[[LOSSES, *_LOSS_TICKS, RECOVERING]] = 1, first, last, CALM_STRETCHES
+
     def begin_from(self, post: Any) -> None:
         """Stand at the end of the last scan, with a posterior's draws as the particles."""
         program, s = self.program, self.swarm
@@ -188,6 +227,8 @@ class Particles:
         s.totals[BASE] = concentration(s.store[OLDER, : s.size], np.ones(s.size))
         s.totals[TICK] = len(program.stages) + sum(x.length for x in program.series.scans)
         self.from_fit = True
+        if getattr(post, "record", {}).get("is_lost"):
+            self._note_loss(s.totals[TICK] - 1, s.totals[TICK] - 1)
 
     def state(self) -> dict[str, Any]:
         """What `restore` needs, as plain arrays."""
@@ -199,8 +240,19 @@ class Particles:
     def restore(self, state: dict[str, Any]) -> None:
         s = self.swarm
         s.store[:] = np.pad(state["store"], [(0, 0), (0, s.store.shape[1] - s.size)], "edge")
-        s.totals[:], self.logs, self.from_fit = state["totals"], state["logs"], state["from_fit"]
+        totals, self.logs, self.from_fit = state["totals"], state["logs"], state["from_fit"]
         self.done = [len(log) for log in self.logs]
+        if len(totals) == TOTALS:
+            s.totals[:] = totals
+            return
+        # Up to 0.3.0, variance was added only on resampling, and the ESS alone tells of a loss.
+        s.totals[:EXCESS] = totals[:EXCESS]
+        crowding = concentration(s.store[OLDER, : s.size], s.store[WEIGHT, : s.size])
+        s.totals[VARIANCE] += _variance_since(s.totals[BASE], crowding)
+        s.totals[BASE] = crowding
+        ess = np.concatenate([log[:, 0] for log in self.logs])
+        if len(ticks := np.flatnonzero(ess < FEW) + s.totals[TICK] - len(ess)):
+            self._note_loss(ticks[0], ticks[-1])
 
     def fork(self) -> Particles:
         """A copy that can run the remaining stages."""
@@ -232,15 +284,15 @@ class Particles:
         if any(stage.static for stage in program.stages[program.last_scan or -1 :]):
             fewest = min(fewest, 1 / concentration(newer, weights))
             self._refuse_collapse(fewest)
-        problems = self.thinning(fewest)
-        lowest = min(s.totals[LOWEST], 1 / crowding)
-        if lowest < 5 and not problems:
+        variance = s.totals[VARIANCE] + _variance_since(s.totals[BASE], crowding)
+        problems = self.problems(fewest)
+        is_unsound = bool(self.thinning(fewest) or s.totals[RECOVERING])
+        if not is_unsound and (crowding * FEW > 1 or variance < -1 / s.size):
+            is_unsound = True
             problems.append(
-                f"The weight fell on few particles (in effect {lowest:.0f}), so the errors are "
-                "unreliable. Find the step in post.history['ess']. Then use more particles, guide "
-                "that step's latent with proposal=, or allow for outliers."
+                f"The weight fell on few families of particles (in effect {1 / crowding:.0f}), so "
+                f"the errors are unreliable. {_REMEDY}"
             )
-        lost = (1 - min(s.totals[BASE], 0.95)) / (1 - min(crowding, 0.95))
         chosen = resample(weights, s.size, "systematic", stream_key(self.seed, "last"), self.steps)
 
         def values(nodes: Any) -> np.ndarray:
@@ -253,8 +305,10 @@ class Particles:
             }
         record = {
             "log_evidence": float(s.totals[EVIDENCE]),
-            "log_evidence_se": math.sqrt(max(s.totals[VARIANCE] + math.log(lost), 0)),
+            "log_evidence_se": math.sqrt(max(variance, 0)),
             "problems": problems,
+            "recovered": bool(problems) and not is_unsound,
+            "is_lost": bool(s.totals[RECOVERING]),
             "filtered": self.history(),
             "carried": values(program.carried),
         }

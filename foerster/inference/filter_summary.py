@@ -15,7 +15,6 @@ from foerster.inference.swarm import (
     ESS,
     EVIDENCE,
     LOG_WEIGHT,
-    LOWEST,
     NORM,
     RESAMPLED,
     TICK,
@@ -143,6 +142,5 @@ def summarise(s: Swarm, wiring: Wiring, out: Pointer) -> bool:
     for k in range(len(wiring.watched)):
         _describe(s, k, at(out, PER_STEP + PER_VALUE * k))
     totals[EVIDENCE] += out[1]
-    totals[LOWEST] = min(totals[LOWEST], out[0])
     totals[TICK] += 1
     return True

@@ -14,16 +14,16 @@ from foerster.engine.array import Array
 from foerster.inference.filter import ParticleFilter, run_stages
 from foerster.inference.filter_run import Particles
 from foerster.inference.method import Method, Run
-from foerster.inference.swarm import FEWEST
+from foerster.inference.swarm import FEWEST, LOSSES, RECOVERING
 from foerster.model.columns import Column, bind_rows, columns_of, joined, raw, with_values
 from foerster.model.feed import Feed
 from foerster.model.trace import Model, Site, Trace, as_model
 from foerster.options import choose_seed
 from foerster.posterior.filtered import history_table
 from foerster.posterior.fingerprint import fingerprint, require_same
-from foerster.posterior.particles import ParticlePosterior
+from foerster.posterior.particles import PAST, ParticlePosterior
 from foerster.posterior.posterior import Posterior, Variable
-from foerster.posterior.verdict import InferenceWarning
+from foerster.posterior.verdict import InferenceWarning, Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,6 +50,11 @@ def _trace_of_first_rows(model: Model, lengths: list[dict[str, int]]) -> Trace:
     return with_values(model, cut).trace(lender)
 
 
+def _warn(verdict: Verdict) -> None:
+    """Warn at the line that pushed. If warnings are errors, the push fails."""
+    warnings.warn(repr(verdict), InferenceWarning, stacklevel=5)
+
+
 class Stream:
     """A posterior that is kept up to date. `fo.stream` makes one, and `fo.load` resumes one.
 
@@ -65,7 +70,8 @@ class Stream:
         """Take new rows of the model's own arguments, by name: one value each, or several.
 
         They are checked as the model's own data were, and a masked outcome is skipped. A push that
-        fails, or is interrupted, leaves the stream as it was.
+        fails, or is interrupted, leaves the stream as it was. A push that makes the verdict fail
+        warns in the verdict's words. Later ones do so again only if something new goes wrong.
         """
         if not rows:
             raise TypeError("Name the arguments that have new rows, as in push(returns=[0.001]).")
@@ -90,7 +96,7 @@ class Stream:
         return history_table(self._history())
 
     def forecast(self, steps: int, *, seed: int | None = None, **rows: Any) -> Any:
-        """Simulate the next `steps` rows, as `Posterior.forecast` does."""
+        """Simulate the next `steps` rows, as `Posterior.forecast` does, and warn as it does."""
         return self._posterior().forecast(steps, seed=seed, **rows)
 
     def save(self, path: Any) -> None:
@@ -146,7 +152,7 @@ class _Filtering(Stream):
         self._stage = self._particles.program.last_scan or 0
         self._feeds: dict[Any, Feed] = {}
         self._recent: np.ndarray | None = None
-        self._has_warned = False
+        self._reported = (0.0, False)  # the losses of the state, and whether draws had worn thin
 
     def _begin(self, start: Any) -> None:
         if start is None:
@@ -170,11 +176,17 @@ class _Filtering(Stream):
         with particles.atomically():
             for start in range(0, len(rows), _ROWS_AT_ONCE):
                 particles.run(self._stage, rows[start : start + _ROWS_AT_ONCE])
-            thin = particles.thinning(particles.swarm.totals[FEWEST])
-            if thin and not self._has_warned:
-                self._has_warned = True
-                warnings.warn(thin[0], InferenceWarning, stacklevel=4)
-            self._recent = recent
+            totals = particles.swarm.totals
+            is_thin = bool(particles.thinning(totals[FEWEST]))
+            news = (0.0 if is_thin else totals[LOSSES], is_thin)
+            if news != self._reported:
+                verdict = Verdict(tuple(particles.problems(totals[FEWEST])), "")
+                _warn(
+                    verdict
+                    if is_thin or totals[RECOVERING]
+                    else dataclasses.replace(verdict, subject=PAST)
+                )
+            self._recent, self._reported = recent, news
 
     def _posterior(self) -> Posterior:
         return self._particles.fork().finish(recent=self._recent, pushed=self.pushed)
@@ -195,7 +207,7 @@ class _Batching(Stream):
 
     def _begin(self, start: Any) -> None:
         self._run, self._rows = Run(self.seed, None, None, None), list[dict[str, Any]]()
-        self._post = start
+        self._post, self._has_warned = start, False
         if start is None:
             self._accept(self.method.fit(self._trace, self._run))
 
@@ -223,7 +235,11 @@ class _Batching(Stream):
         ]:
             raise ValueError(f"The new rows lack the columns {', '.join(absent)}.")
         model = with_values(model, {name: joined(old[name], raw(x)) for name, x in new.items()})
-        self._accept(self.method.update(self._post, model.trace(fitted=self._trace), self._run))
+        post = self.method.update(self._post, model.trace(fitted=self._trace), self._run)
+        if not (post.verdict.ok or self._has_warned):
+            _warn(post.verdict)
+        self._accept(post)
+        self._has_warned = not post.verdict.ok
 
     def _posterior(self) -> Posterior:
         return self._post

@@ -11,9 +11,13 @@ from foerster.engine.memory import Pointer, at, pointer
 LOG_WEIGHT, WEIGHT, OLDER, NEWER, FIRST_VALUE = range(5)
 # The running totals. The weights sum to TOTAL, and exp(log weight - NORM) sums to 1.
 TICK, TOTAL, ESS, NORM, RESAMPLED, EVIDENCE = range(6)
-# For the errors: the evidence's variance up to the last resampling, the older families'
-# concentration just after it, the fewest families that a static value had, and the lowest ESS.
-VARIANCE, BASE, FEWEST, LOWEST, TOTALS = range(6, 11)
+# For the errors: the evidence's variance so far, the older families' concentration when that was
+# last added to, and the fewest families that a static value had.
+VARIANCE, BASE, FEWEST = range(6, 9)
+# For the verdict: the variance lately added beyond what single weightings explain, how often the
+# state was lost, the ticks at which that first and last began, and the relabellings still to come
+# before it counts as found again.
+EXCESS, LOSSES, FIRST_LOSS, LAST_LOSS, RECOVERING, TOTALS = range(9, 15)
 
 
 class Swarm(NamedTuple):

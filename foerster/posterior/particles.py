@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from foerster.posterior.posterior import Posterior
 from foerster.posterior.verdict import Verdict, rounding
+
+PAST = "the log evidence"  # the verdict's subject once a filter has recovered from a loss
 
 
 def _error(terms: np.ndarray, families: np.ndarray) -> np.ndarray:
@@ -67,9 +70,18 @@ class ParticlePosterior(Posterior):
         count = self.chains * self.draws
         return f"{type(self.method).__name__}, {count:,} particles, seed {self.seed}"
 
+    def forecast(self, steps: int, *, seed: int | None = None, **rows: Any) -> Any:
+        """As `Posterior.forecast`, with the verdict's warning if the draws cannot be trusted."""
+        found = super().forecast(steps, seed=seed, **rows)
+        if self.verdict.subject != PAST:
+            self.verdict.warn()
+        return found
+
     @cached_property
     def verdict(self) -> Verdict:
         problems = ["The run was stopped early."] if self.partial else []
         problems += [*rounding(self), *self.record.get("problems", ())]
         evidence = f"log evidence {self.log_evidence:.2f} ± {self.log_evidence_se:.2f}"
-        return Verdict(tuple(problems), f"the particles stayed diverse, with {evidence}")
+        verdict = Verdict(tuple(problems), f"the particles stayed diverse, with {evidence}")
+        only_past = len(problems) == 1 and self.record.get("recovered")
+        return replace(verdict, subject=PAST) if only_past else verdict
