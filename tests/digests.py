@@ -18,7 +18,7 @@ from tests import models
 
 # The default parser's last bit depends on the release of pandas, and on how it was compiled.
 GOLF, RADON, SP500 = (
-    pd.read_csv(models.ROOT / f"data/{name}.csv", float_precision="round_trip")
+    pd.read_csv(models.ROOT / f"data/{name}.csv", converters={"log_radon": float, "change": float})
     for name in ("golf", "radon", "sp500")
 )
 PUTTS, RETURNS = (GOLF.distance, GOLF.tries, GOLF.successes), SP500.change.to_numpy()
