@@ -15,7 +15,7 @@ from numba import extending, types
 from numba.core.registry import cpu_target
 
 from foerster.engine import functions, portable, scalars, ufuncs
-from foerster.engine.array import FUNCTIONS, Array, as_array, plain
+from foerster.engine.array import Array, as_array, plain
 
 __all__ = [
     "logsumexp", "softmax", "log_softmax", "softplus", "solve_triangular", "cho_solve", "take",
@@ -69,7 +69,7 @@ def _is_traced(x: Any) -> bool:
 
 def _elementwise(name: str, in_place: Any, x: Any) -> Any:
     if _is_traced(x):
-        return FUNCTIONS[name](x)
+        return ufuncs.elementwise(name, x)
     result = np.array(x, np.float64, order="C")
     in_place(result.ravel())
     return result[()]

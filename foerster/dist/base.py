@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from foerster.dist.supports import Support, real
+from foerster.dist.supports import Support, in_full, real
 from foerster.engine import graph
 from foerster.engine.array import Array, as_array, as_shape, plain, tracer, tracing
 from foerster.engine.bounds import Range
+from foerster.engine.complements import shortfall
 from foerster.engine.functions import broadcast_to
 from foerster.engine.graph import Node, Shape
 from foerster.engine.random import stream_key
@@ -45,7 +46,7 @@ class Requirement(NamedTuple):
 
         event = self.value.shape[self.value.ndim - self.support.event_ndim :]
         found = there(self.value, event)
-        shown = np.array2string(found, threshold=12) if event else f"{found:.15g}"
+        shown = np.array2string(found, threshold=12) if event else in_full(found)
         at = f" at index {place[0] if len(place) == 1 else place}" if place else ""
         wanted = self.support.describe(*map(there, self.support.limits()))
         raise ValueError(f"{self.subject} must be {wanted}, but is {shown}{at}.")
@@ -78,6 +79,12 @@ class Random:
 def log_complement(log_p: Any) -> Any:
     """log(1 - p) from log p, accurate at both ends."""
     return where(log_p > -0.693, np.log(-np.expm1(log_p)), np.log1p(-np.exp(log_p)))
+
+
+def log_rest(p: Array) -> Any:
+    """log(1 - p), which stays accurate as p nears 1 wherever the formula of p allows."""
+    rest = shortfall(p.node)
+    return np.log1p(-p) if rest is None else np.log(p.like(rest, p.axes))
 
 
 def times_log(power: Any, log_x: Any) -> Any:
@@ -155,7 +162,7 @@ class Distribution:
         if missing := [name for name in names if name not in (*given, *self.alternatives)]:
             raise TypeError(f"{takes}, and got no value for {', '.join(missing)}.")
         for name, parameter in given.items():
-            setattr(self, name, array := as_array(parameter))
+            setattr(self, name, array := as_array(parameter).copy())
             if (ndim := names[name].event_ndim) and (array.ndim < ndim or not array.shape[-1]):
                 wanted = names[name].describe()
                 raise ValueError(f"{title}'s {name} must be {wanted}, but has shape {array.shape}.")

@@ -13,9 +13,11 @@ from foerster.dist.base import (
     Requirement,
     log_beta_cdf,
     log_complement,
+    log_rest,
     times_log,
 )
 from foerster.dist.continuous import LOG_TWO, Cauchy, Normal, StudentT, log_first_event
+from foerster.dist.saddle_point import if_large, log_poisson, log_split
 from foerster.dist.supports import Interval, nonnegative, positive, real, unit_interval
 from foerster.engine.array import FUNCTIONS, Array
 from foerster.engine.graph import Shape
@@ -140,7 +142,13 @@ class Gamma(Distribution):
 
     def log_density(self, x: Any) -> Any:
         scale = self.shape * np.log(self.rate) - elementwise("gammaln", self.shape)
-        return times_log(self.shape - 1, np.log(x)) - self.rate * x + scale
+        usual = times_log(self.shape - 1, np.log(x)) - self.rate * x + scale
+
+        def accurate() -> Any:
+            mean = self.rate * x
+            return log_poisson(self.shape - 1, np.log(mean), mean) + np.log(self.rate)
+
+        return if_large(self.shape, accurate, usual)
 
     def draw(self, random: Random, shape: Shape) -> Any:
         return np.maximum(np.exp(random.log_gamma(self.shape, shape)) / self.rate, TINY)
@@ -211,8 +219,12 @@ class Beta(Distribution):
         yield _off_the_edge(self, x, self.b, 1.0)
 
     def log_density(self, x: Any) -> Any:
-        kernel = times_log(self.a - 1, np.log(x)) + times_log(self.b - 1, np.log1p(-x))
-        return kernel - betaln(self.a, self.b)
+        kernel = times_log(self.a - 1, np.log(x)) + times_log(self.b - 1, log_rest(x))
+
+        def accurate() -> Any:
+            return log_split(self.a - 1, self.b - 1, x, 1 - x) + np.log(self.a + self.b - 1)
+
+        return if_large(np.minimum(self.a, self.b), accurate, kernel - betaln(self.a, self.b))
 
     def draw(self, random: Random, shape: Shape) -> Any:
         log_odds = random.log_gamma(self.a, shape) - random.log_gamma(self.b, shape)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster.dist.base import HUGE, Distribution, Random, Requirement, log_complement
+from foerster.dist.base import HUGE, Distribution, Random, Requirement, log_complement, log_rest
 from foerster.dist.discrete import Categorical
 from foerster.dist.multivariate import length_of
 from foerster.dist.supports import (
@@ -17,6 +17,7 @@ from foerster.dist.supports import (
     nonnegative,
     positive,
     real,
+    slack,
     unit_interval,
 )
 from foerster.dist.vectors import Increasing, simplex
@@ -143,17 +144,17 @@ class Truncated(_Limited):
 class Censored(_Limited):
     """`dist`, with values below `lower` recorded as `lower` and those above `upper` as `upper`.
 
-    An outcome at a limit counts with the probability of the whole tail. For survival times, let
+    An outcome at a limit, or within rounding of it, counts with the probability of the whole tail. For survival times, let
     `upper` be the time itself where it is censored and infinite elsewhere.
     """
 
     def log_density(self, x: Any) -> Any:
         d, (low, high), result = self.dist, self.support.limits(), self._inner_density(x)
         if not is_always(self.lower, -math.inf):
-            at_limit = x <= (low if self.support.discrete else self.lower)
+            at_limit = x <= (low if self.support.discrete else self.lower + slack(self.lower, x))
             result = where(at_limit, d.log_below(low), result)
         if not is_always(self.upper, math.inf):
-            at_limit = x >= (high if self.support.discrete else self.upper)
+            at_limit = x >= (high if self.support.discrete else self.upper - slack(self.upper, x))
             result = where(at_limit, d.log_above(self._before(high)), result)
         return where(as_array(low) == high, 0.0, result) if self.support.discrete else result
 
@@ -251,7 +252,7 @@ class ZeroInflated(Distribution):
         super().__init__(psi)
 
     def log_density(self, x: Any) -> Any:
-        zero, drawn = np.log1p(-self.psi), np.log(self.psi) + self.dist.log_at(x)
+        zero, drawn = log_rest(self.psi), np.log(self.psi) + self.dist.log_at(x)
         if self.support.discrete:
             zero = np.logaddexp(zero, drawn)
         elif self.dist.support.atoms:
@@ -259,7 +260,7 @@ class ZeroInflated(Distribution):
         return where(x == 0, zero, drawn)
 
     def _with_zeros(self, counted: Any, log_tail: Any) -> Any:
-        zeros = where(counted, np.log1p(-self.psi), -math.inf)
+        zeros = where(counted, log_rest(self.psi), -math.inf)
         return np.logaddexp(zeros, np.log(self.psi) + log_tail)
 
     def log_cdf(self, x: Any) -> Any:

@@ -12,9 +12,17 @@ from foerster.dist.base import (
     Requirement,
     log_beta_cdf,
     log_complement,
+    log_rest,
 )
 from foerster.dist.bounded import Beta
 from foerster.dist.continuous import Logistic
+from foerster.dist.saddle_point import (
+    if_large,
+    log_beta_kernel,
+    log_multinomial,
+    log_poisson,
+    log_split,
+)
 from foerster.dist.supports import Interval, counts, nonnegative, positive, real, unit_interval
 from foerster.dist.vectors import ordered, real_vector, simplex
 from foerster.engine import graph
@@ -24,6 +32,7 @@ from foerster.engine.graph import Shape
 from foerster.engine.ufuncs import elementwise, gate, softplus
 
 _LOG_PROBABILITY, _WHOLE = Interval(high=0.0), Interval(discrete=True)
+_LOG_ROUNDING, _LOG_UNDERFLOW = -32.0, -700.0  # where 1 - p, and any number, has few digits left
 
 
 def log_choose(n: Any, k: Any) -> Any:
@@ -64,7 +73,7 @@ class Binomial(Distribution):
         if "logit" in vars(self):
             return -softplus(-self.logit), -softplus(self.logit)
         if "p" in vars(self):
-            return np.log(self.p), np.log1p(-self.p)
+            return np.log(self.p), log_rest(self.p)
         if "log_p" in vars(self):
             return self.log_p, log_complement(self.log_p)
         return log_complement(self.log_q), self.log_q
@@ -76,11 +85,14 @@ class Binomial(Distribution):
         return self.p if "p" in vars(self) else np.exp(self._log_chances()[0])
 
     def rounding_hazard(self, x: Any) -> Any:
-        given = vars(self).get("p")
-        if given is None or given.node.known or given.node.op in ("expit", "ndtr"):  # exact logs
+        if "p" not in vars(self) or self.p.node.known:
+            return None
+        log_q = log_rest(self.p)
+        if log_q.node.op not in ("log", "log1p"):  # a log that is computed as such never rounds
             return None
         advice = "rounds to 1 although failures were seen. Give the chance as logit= or log_q="
-        return (given > 1 - 1e-14) & (x < self.n), f"{type(self).__name__}'s p {advice}"
+        floor = _LOG_UNDERFLOW if log_q.node.op == "log" else _LOG_ROUNDING
+        return (log_q < floor) & (x < self.n), f"{type(self).__name__}'s p {advice}"
 
     def log_sequence(self, x: Any) -> Any:
         """The log probability of x successes in one given order."""
@@ -90,7 +102,11 @@ class Binomial(Distribution):
         return gate(x, log_p) + gate(self.n - x, log_q)
 
     def log_density(self, x: Any) -> Any:
-        return self.log_sequence(x) + log_choose(self.n, x)
+        def accurate() -> Any:
+            logs = self._log_chances()
+            return log_multinomial(self.n, (x, self.n - x), logs, map(np.exp, logs))
+
+        return if_large(x, accurate, self.log_sequence(x) + log_choose(self.n, x))
 
     def draw(self, random: Random, shape: Shape) -> Any:
         return random.binomial(self.n, self.chance(), shape)
@@ -129,7 +145,14 @@ class BetaBinomial(Distribution):
     def log_density(self, x: Any) -> Any:
         n, a, b = self.n, self.alpha, self.beta
         urn = elementwise("log_rising", a, x) + elementwise("log_rising", b, n - x)
-        return urn - elementwise("log_rising", a + b, n) + log_choose(n, x)
+
+        def accurate() -> Any:
+            """Likelihood times prior over posterior, which is the same at every chance."""
+            after = a + x, b + (n - x)
+            prior, posterior = log_beta_kernel(a, b, *after), log_beta_kernel(*after, *after)
+            return log_split(x, n - x, *after) + prior - posterior
+
+        return if_large(n, accurate, urn - elementwise("log_rising", a + b, n) + log_choose(n, x))
 
     def draw(self, random: Random, shape: Shape) -> Any:
         return random.binomial(self.n, Beta(self.alpha, self.beta).draw(random, shape), shape)
@@ -142,7 +165,8 @@ class Poisson(Distribution):
     support = counts
 
     def log_density(self, x: Any) -> Any:
-        return gate(x, np.log(self.rate)) - self.rate - elementwise("gammaln", x + 1)
+        usual = gate(x, np.log(self.rate)) - self.rate - elementwise("gammaln", x + 1)
+        return if_large(x, lambda: log_poisson(x, np.log(self.rate), self.rate), usual)
 
     def draw(self, random: Random, shape: Shape) -> Any:
         return random.poisson(self.rate, shape)
@@ -163,7 +187,9 @@ class NegativeBinomial(Distribution):
     def log_density(self, x: Any) -> Any:
         mu, alpha = self.mu, self.alpha
         orders = elementwise("log_rising", alpha, x) - elementwise("gammaln", x + 1)
-        return orders - x * np.log(alpha) + gate(x, np.log(mu)) - (alpha + x) * np.log1p(mu / alpha)
+        odds = gate(x, np.log(mu)) - (alpha + x) * np.log1p(mu / alpha)
+        usual = orders - x * np.log(alpha) + odds
+        return if_large(x, lambda: log_split(x, alpha, mu, alpha) - np.log1p(x / alpha), usual)
 
     def draw(self, random: Random, shape: Shape) -> Any:
         spread = np.exp(random.log_gamma(self.alpha, shape)) / self.alpha

@@ -8,6 +8,7 @@ import numpy as np
 
 from foerster.dist.base import TINY, Distribution, Random, Requirement, times_log
 from foerster.dist.continuous import LOG_PI, LOG_ROOT_TWO_PI
+from foerster.dist.saddle_point import if_large, log_multinomial
 from foerster.dist.supports import Interval, counts, positive
 from foerster.dist.vectors import (
     Each,
@@ -70,7 +71,12 @@ class Multinomial(Distribution):
 
     def log_density(self, x: Any) -> Any:
         orders = elementwise("gammaln", self.n + 1) - elementwise("gammaln", x + 1).sum(-1)
-        return gate(x, np.log(self.p)).sum(-1) + orders
+
+        def accurate() -> Any:
+            parts = (np.moveaxis(y, -1, 0) for y in (x, np.log(self.p), self.p))
+            return log_multinomial(self.n, *parts)
+
+        return if_large(self.n, accurate, gate(x, np.log(self.p)).sum(-1) + orders)
 
     def draw(self, random: Random, shape: Shape) -> Any:
         """Each category takes a binomial share of the tries that the earlier ones left."""

@@ -15,6 +15,9 @@ from foerster.engine.tape import value as value_of
 from foerster.engine.ufuncs import elementwise, where
 
 
+_ULPS = 8  # by which two ways to compute one number, such as NumPy's log and ours, may differ
+
+
 class Support:
     """A set of values. The last `event_ndim` axes of an array make one value."""
 
@@ -49,6 +52,18 @@ class Support:
     def describe(self, *limits: float) -> str:
         """The set in words, to follow "must be"."""
         return type(self).__name__
+
+
+def in_full(number: float) -> str:
+    """A number with as many digits as tell it from its neighbours."""
+    return repr(float(number)).removesuffix(".0")
+
+
+def slack(limit: Array, x: Array) -> Any:
+    """How far rounding may have moved x from this limit, given the precision of its data."""
+    sources = (node.attr.dtype for node in graph.order([x.node]) if node.op == "data")
+    coarsest = max((np.finfo(dtype).eps for dtype in sources if dtype.kind == "f"), default=0.0)
+    return np.minimum(abs(limit), 1e300) * max(float(coarsest), _ULPS * 2.0**-52)
 
 
 def is_always(limit: Any, number: float) -> bool:
@@ -111,7 +126,7 @@ class Interval(Support):
         discrete: bool = False,
         atoms: bool = False,
     ) -> None:
-        self.low, self.high = (x if type(x) in (int, float) else as_array(x) for x in (low, high))
+        self.low, self.high = (x if type(x) in (int, float) else as_array(x).copy() for x in (low, high))
         self.closed, self.discrete, self.atoms = closed, discrete, atoms
 
     def ends(self) -> tuple[Any, Any]:
@@ -144,8 +159,12 @@ class Interval(Support):
 
     def contains(self, value: Any) -> Any:
         compare = "less_equal" if self.closed else "less"
-        inside = None
-        for low, high in ((self.low, value), (value, self.high)):
+        inside, ends = None, list[Any]([self.low, self.high])
+        for side, end in enumerate(ends if self.closed and not self.discrete else ()):
+            # A computed limit and a datum at that limit may have been rounded apart.
+            if isinstance(end, Array) and (self.atoms or (end.node.known and value.node.known)):
+                ends[side] = end + (2 * side - 1) * slack(end, value)
+        for low, high in ((ends[0], value), (value, ends[1])):
             if not (is_always(low, -math.inf) or is_always(high, math.inf)):
                 side = elementwise(compare, low, high)
                 inside = side if inside is None else inside & side
@@ -170,7 +189,7 @@ class Interval(Support):
     def describe(self, *limits: float) -> str:
         low, high = limits or (-math.inf, math.inf)
         words = ("at least", "at most") if self.closed else ("above", "below")
-        ends = [f"{word} {end:.15g}" for word, end in zip(words, (low, high)) if math.isfinite(end)]
+        ends = [f"{word} {in_full(end)}" for word, end in zip(words, (low, high)) if math.isfinite(end)]
         return f"a {'whole ' if self.discrete else ''}number {' and '.join(ends)}".strip()
 
 

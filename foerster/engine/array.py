@@ -8,7 +8,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -18,19 +18,21 @@ from foerster.engine import graph
 from foerster.engine.graph import Node
 from foerster.engine.memory import as_doubles
 from foerster.engine.tape import value
+from foerster.engine.views import Shared, TracingError, tracer
 
 # NumPy and SciPy functions by name. `functions` and `ufuncs` fill it in.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
-# The model being traced, if any. Its `summary(name, result)` sees each summary of data.
-tracer: ContextVar[Any] = ContextVar("tracer", default=None)
-
 MAX_OPERATIONS = 2_000_000  # in one run of a model's own code
 _COUNTED_BY = 4096
-_arrays_made = itertools.count(1)
+serial_numbers = itertools.count(1)
 
 _DTYPES = {"f": np.float64, "i": np.int64, "b": np.bool_}
-_IN_PLACE = ("sort", "fill", "put", "partition", "resize")
-_ASSIGNED = "out[i] = ..."
+# The functions whose result NumPy makes a view of their first argument.
+_VIEWS = {
+    "transpose", "permute_dims", "swapaxes", "moveaxis", "flip", "flipud", "fliplr", "reshape",
+    "ravel", "squeeze", "expand_dims", "atleast_1d", "atleast_2d", "diagonal", "broadcast_to",
+    "sliding_window_view", "split", "array_split",
+}  # fmt: skip
 _SUMMARIES = {
     "sum", "mean", "std", "var", "max", "min", "amax", "amin", "ptp", "average", "median",
     "quantile", "percentile", "norm", "nansum", "nanmean", "nanstd", "nanvar", "nanmax", "nanmin",
@@ -55,10 +57,6 @@ def tracing(listener: Any = None) -> Iterator[None]:
         tracer.reset(token)
 
 
-class TracingError(TypeError):
-    """Something that needs a latent's value while the model is being traced."""
-
-
 class Source:
     """A copy of what a "data" node came from. NaN stands in for `raw` where `mask` is set.
 
@@ -66,7 +64,7 @@ class Source:
     """
 
     def __init__(self, name: str, raw: np.ndarray, mask: np.ndarray | None) -> None:
-        self.name, self.mask, self._dtype = name, mask, raw.dtype
+        self.name, self.mask, self.dtype = name, mask, raw.dtype
         if raw.dtype.kind in "iu" and raw.size > 1024 and raw.min() >= 0:
             self.held = raw.astype(np.min_scalar_type(raw.max()), order="C")
         else:
@@ -74,7 +72,7 @@ class Source:
 
     @property
     def raw(self) -> np.ndarray:
-        return self.held.astype(self._dtype, copy=False)
+        return self.held.astype(self.dtype, copy=False)
 
     def numbers(self) -> np.ndarray:
         numbers = self.held if self.held.dtype == np.float64 else as_doubles(self.held)
@@ -137,29 +135,32 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda self, *args, **options: getattr(np, name)(self, *args, **options)
 
 
-class Array:
+def _in_place(name: str) -> Callable[..., Any]:
+    def operate(self: Array, other: Any) -> Array:
+        result = FUNCTIONS[name](self, other)
+        return self.overwrite(result) if self.shape else result  # a single number never changes
+
+    return operate
+
+
+class Array(Shared):
     """A node, with NumPy's manners.
 
-    `kind` is "f", "i" or "b", as NumPy's dtype would be. `axes` holds the `fo.groups` that label
-    each axis, if any does, and `grouping` the groups whose codes the elements are.
+    `axes` holds the `fo.groups` that label each axis, if any does, and `grouping` the groups whose
+    codes the elements are.
     """
 
     __array_priority__ = __pandas_priority__ = 5000  # closed-over arrays and Series defer to us
     grouping: Any = None
-    _draft: tuple[np.ndarray, Array] | None = None  # assigned numbers, and what they depend on
 
     def __init__(self, node: Node, kind: str = "f", axes: tuple[Any, ...] | None = None) -> None:
         self.node, self.kind, self.axes = node, kind, axes
-        if not next(_arrays_made) % _COUNTED_BY and hasattr(model := tracer.get(), "operations"):
+        self.shape, self.size, self.ndim = node.shape, node.size, len(node.shape)
+        self.serial_number = next(serial_numbers)
+        if not self.serial_number % _COUNTED_BY and hasattr(model := tracer.get(), "operations"):
             model.operations += _COUNTED_BY
             require_operations(model.operations)
 
-    @property
-    def shape(self) -> graph.Shape:
-        return self.node.shape
-
-    ndim = property(lambda self: len(self.node.shape))
-    size = property(lambda self: self.node.size)
     dtype = property(lambda self: np.dtype(_DTYPES[self.kind]))
     T = property(lambda self: np.transpose(self))
     mT = property(lambda self: np.swapaxes(self, -1, -2))
@@ -180,13 +181,19 @@ class Array:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         use = "np.array([...]), out[i] = ... or a function that converts to a NumPy array"
-        return np.asarray(self.concrete(use), dtype)
+        array = np.asarray(self.concrete(use), dtype)
+        is_shared = self.shape and not copy and array.dtype == self.dtype and self.grouping is None
+        return self.lend(array) if is_shared else array
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
-        if "out" in options:
-            raise TracingError(f"np.{ufunc.__name__} cannot write in place. Write a = a + b.")
+        if not all(isinstance(out, Array) for out in options.get("out", ())):
+            raise TracingError(
+                f"np.{ufunc.__name__} cannot write into a plain NumPy array. Write a = a + b."
+            )
+        if options.keys() == {"out"} and ufunc.nout == 1:
+            return options["out"][0].overwrite(as_array(getattr(ufunc, method)(*args)))
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        if name in FUNCTIONS and not (options and method == "__call__"):
+        if name in FUNCTIONS and not ("out" in options or (options and method == "__call__")):
             return FUNCTIONS[name](*args, **options)
         return on_host(name, getattr(ufunc, method), args, options)
 
@@ -195,7 +202,7 @@ class Array:
         if function is np.linalg.trace or function is np.linalg.diagonal:  # these use other axes
             name = f"linalg.{name}"
         if name in FUNCTIONS and _accepts(FUNCTIONS[name], args, options):
-            result = FUNCTIONS[name](*args, **options)
+            result = _sharing_as_numpy(function, FUNCTIONS[name](*args, **options), args, options)
         else:
             result = on_host(name, function, args, options)
         if name not in _SUMMARIES or not isinstance(result, Array) or not result.node.known:
@@ -209,13 +216,14 @@ class Array:
         return model.summary(name, result) if self.ndim and 0 in axes and model else result
 
     def __getattr__(self, name: str) -> Any:
-        if name == "node" and self._draft:
-            numbers, origin = self._draft
-            self.node = on_host(_ASSIGNED, lambda _: numbers, [origin], {}).node
-            return self.node
-        if name in _IN_PLACE:
-            raise AttributeError(f"A model's arrays cannot .{name}() in place. Build a new array.")
-        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
+        if name in ("node", "kind") and self._memory is not None:
+            self.refresh()
+            return vars(self)[name]
+        if (
+            name.startswith("_")
+            or name == "resize"
+            or not callable(getattr(np.ndarray, name, None))
+        ):
             raise AttributeError(
                 f"A model's arrays are positional and NumPy-like, and have no .{name}. "
                 "Use NumPy's functions, or prepare the column before passing it to the model."
@@ -224,24 +232,44 @@ class Array:
         return lambda *args, **options: on_host(name, method, (self, *args), options)
 
     def __getitem__(self, key: Any) -> Array:
-        if self._draft and not self.axes and all(type(at) is int for at in np.index_exp[key]):
-            numbers, origin = self._draft
-            return on_host(_ASSIGNED, lambda _: numbers[key], [origin], {})
-        return FUNCTIONS["getitem"](self, key)
+        items = key if type(key) is tuple else (key,)
+        if not self.axes and all(type(at) is int for at in items) and (part := self.drafted(key)):
+            result = Array(part, self.owner.kind)
+        else:
+            result = FUNCTIONS["getitem"](self, key)
+        if not result.shape or any(isinstance(at, list) or getattr(at, "ndim", 0) for at in items):
+            return result
+        is_fixed = all(at.node.known for at in items if isinstance(at, Array))
+        return result.sharing(self, operator.itemgetter(key) if is_fixed else None)
 
     def __setitem__(self, key: Any, new: Any) -> None:
-        """Assignments gather in a draft until the whole array is needed, so a loop stays linear."""
-        numbers, origin = self._draft or (self.concrete(f"{_ASSIGNED}, on a latent,"), self.copy())
+        indexes: list[Node] = []
 
-        def assign(origin: Any, key: Any, new: Any) -> np.ndarray:
-            nonlocal numbers
-            numbers = numbers.astype(np.result_type(numbers, np.asarray(new)), copy=False)
-            numbers[key] = new
-            return np.zeros(())
+        def concrete(index: Array) -> np.ndarray:
+            indexes.append(index.node)
+            found = index.concrete("Assigning at an index")
+            is_whole = index.kind == "f" and (found == np.floor(found)).all()
+            return found.astype(np.intp) if is_whole else found
 
-        origin = on_host(_ASSIGNED, assign, (origin, key, new), {})
-        self._draft, self.kind = (numbers, origin), numbers.dtype.kind
-        vars(self).pop("node", None)
+        key, new = _replace_arrays(key, concrete), as_array(new)
+        new = new != 0 if (self.owner.kind, new.kind) == ("b", "i") else new
+        self.write(new, key, tuple(x for x in indexes if x.shape))
+
+    def overwrite(self, result: Array) -> Array:
+        """This array, with the result of an operation in place of its elements."""
+        if np.broadcast_shapes(result.shape, self.shape) != self.shape:
+            raise ValueError(
+                f"A result of shape {result.shape} cannot be written in place into shape "
+                f"{self.shape}. Write a = a + b in place of a += b."
+            )
+        self.write(result)
+        self.axes = result.axes if result.axes and result.shape == self.shape else self.axes
+        return self
+
+    def write(self, new: Shared, key: Any = ..., indexes: tuple[Node, ...] = ()) -> None:
+        if getattr(self.owner, "grouping", None) is not None:
+            raise TracingError("The codes of fo.groups cannot be written to. Build a new array.")
+        super().write(new, key, indexes)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -288,10 +316,17 @@ class Array:
         return self.concrete(".tolist()").tolist()
 
     def copy(self) -> Array:
-        return self.like(self.node, self.axes)
+        result = Array(self.node, self.kind, self.axes)
+        result.grouping = self.grouping
+        return result
+
+    __copy__ = copy
+
+    def flatten(self, *order: Any) -> Array:
+        return self.ravel(*order).copy()
 
     def to_numpy(self, dtype: Any = None) -> Array:
-        return self.copy() if dtype is None else self.astype(dtype)
+        return self.copy().sharing(self) if dtype is None else self.astype(dtype)
 
     def astype(self, dtype: Any) -> Array:
         kind = np.dtype(dtype).kind.replace("u", "i")
@@ -301,10 +336,13 @@ class Array:
         return Array(whole.node, kind, self.axes)
 
     def reshape(self, *shape: Any) -> Array:
-        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
+        return self._moved_by(np.reshape, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Array:
-        return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+        return self._moved_by(np.transpose, axes[0] if len(axes) == 1 else axes or None)
+
+    def _moved_by(self, function: Callable[..., Any], argument: Any) -> Array:
+        return self.__array_function__(function, (), (self, argument), {})
 
     sum, mean, std, var, prod = map(_method, ("sum", "mean", "std", "var", "prod"))
     max, min, all, any, dot = map(_method, ("max", "min", "all", "any", "dot"))
@@ -312,7 +350,7 @@ class Array:
     squeeze, swapaxes, repeat = map(_method, ("squeeze", "swapaxes", "repeat"))
     diagonal, trace, median, abs = map(_method, ("diagonal", "trace", "median", "abs"))
     round, argmax, argmin, argsort = map(_method, ("round", "argmax", "argmin", "argsort"))
-    ravel = flatten = _method("ravel")
+    ravel = _method("ravel")
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -320,16 +358,47 @@ class Array:
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
     __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
     __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
     __pow__, __rpow__ = _operator("power"), _operator("power", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
     __and__ = __rand__ = _operator("bitwise_and")
     __or__ = __ror__ = _operator("bitwise_or")
     __xor__ = __rxor__ = _operator("bitwise_xor")
+    __iadd__, __isub__, __imul__ = map(_in_place, ("add", "subtract", "multiply"))
+    __itruediv__, __ifloordiv__, __imod__ = map(_in_place, ("divide", "floor_divide", "remainder"))
+    __ipow__, __imatmul__ = map(_in_place, ("power", "matmul"))
+    __iand__, __ior__, __ixor__ = map(_in_place, ("bitwise_and", "bitwise_or", "bitwise_xor"))
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __neg__, __pos__, __abs__ = _operator("negative"), _operator("positive"), _operator("absolute")
     __invert__ = _operator("invert")
+
+
+def _sharing_as_numpy(function: Callable[..., Any], result: Any, args: Any, options: Any) -> Any:
+    """The result of one of NumPy's functions, as a view if NumPy's own would be one."""
+    name, source = function.__name__, args[0] if args else None
+    if name == "broadcast_arrays":
+        return tuple(y.sharing(x) if isinstance(x, Array) else y for x, y in zip(args, result))
+    if name == "einsum" and len(args) == 2:
+        return result.copy().sharing(args[1])
+    if not isinstance(source, Array) or not (
+        name in _VIEWS or (name == "diag" and source.ndim > 1)
+    ):
+        is_shared = isinstance(result, Array) and (result._memory or result is source)
+        return result.copy() if is_shared else result
+    rest = _replace_arrays(args[1:], Array.copy)
+
+    def how(whole: Any, part: int | None = None) -> Any:
+        found = function(whole, *rest, **options)
+        return found if part is None else found[part]
+
+    if isinstance(result, list):
+        return [x.sharing(source, partial(how, part=k)) for k, x in enumerate(result)]
+    before, after = ([n for n in x.shape if n != 1] for x in (source, result))
+    # Whether NumPy can join axes without a copy depends on the strides, and so does any `ravel`.
+    may_copy = name == "ravel" or (name == "reshape" and len(before) > 1 and before != after)
+    return result.sharing(source, None if may_copy else how)
 
 
 def _accepts(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> bool:
@@ -348,27 +417,40 @@ def _is_masked(x: Array) -> bool:
 
 
 def _replace_arrays(tree: Any, how: Callable[[Array], Any]) -> Any:
-    if isinstance(tree, (list, tuple)):
+    if type(tree) in (list, tuple):
         return type(tree)(_replace_arrays(item, how) for item in tree)
     return how(tree) if isinstance(tree, Array) else tree
 
 
 def on_host(name: str, function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
     """Hand a function that the engine lacks to NumPy, which is possible on data alone."""
-    sources: list[Node] = []
+    given: list[tuple[Array, np.ndarray]] = []
 
     def concrete(x: Array) -> np.ndarray:
-        sources.append(x.node)
-        return x.concrete(f"{name}, which the engine cannot trace in this form,")
+        given.append((x, x.concrete(f"{name}, which the engine cannot trace in this form,")))
+        return given[-1][1]
 
-    options = {key: _replace_arrays(option, concrete) for key, option in options.items()}
-    result = function(*_replace_arrays(args, concrete), **options)
+    plain_args = _replace_arrays(args, concrete)
+    plain_options = {key: _replace_arrays(option, concrete) for key, option in options.items()}
+    result, sources = function(*plain_args, **plain_options), tuple(x.node for x, _ in given)
+
+    def traced(part: np.ndarray | np.generic) -> Array:
+        node = graph.with_value("host", np.array(part, np.float64, order="C"), sources, name)
+        return Array(node, part.dtype.kind.replace("u", "i"))
+
+    for (x, array), node in zip(given, sources):
+        # A function that works in place could have changed other data, if it left these alone.
+        is_target = array is plain_options.get("out") or (result is None and x is args[0])
+        if is_target or not np.array_equal(array, value(node), equal_nan=True):
+            x.overwrite(traced(array))
 
     def wrap(part: Any) -> Any:
         if not isinstance(part, (np.ndarray, np.generic)) or part.dtype.kind not in "fiub":
             return part
-        node = graph.with_value("host", np.array(part, np.float64, order="C"), tuple(sources), name)
-        return Array(node, part.dtype.kind.replace("u", "i"))
+        for x, array in given:
+            if np.may_share_memory(part, array):
+                return x if part is array else traced(part).sharing(x)
+        return traced(part)
 
     if not isinstance(result, (tuple, list)):
         return wrap(result)

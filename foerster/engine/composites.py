@@ -39,7 +39,8 @@ def _last(a: Array, axis: int | None) -> Any:
 def argmax(a: Array, axis: int | None = None) -> Array:
     rows = _last(a, axis)
     places = np.arange(rows.shape[-1])
-    return -largest(where(rows == largest(rows, -1, keepdims=True), -places, -len(places)), -1)
+    is_first = (rows == largest(rows, -1, keepdims=True)) | (rows != rows)
+    return -largest(where(is_first, -places, -len(places)), -1)
 
 
 @implements("argsort")
@@ -80,7 +81,7 @@ def _interp(x: Any, xp: Any, fp: Any) -> Array:
         )
     left = searchsorted(xp[1:-1], x, "right")
     share = np.clip((x - xp[left]) / (xp[left + 1] - xp[left]), 0, 1)
-    return fp[left] + share * (fp[left + 1] - fp[left])
+    return where(share == 1, fp[left + 1], fp[left] + share * (fp[left + 1] - fp[left]))
 
 
 @implements("polyval")

@@ -5,7 +5,7 @@ NumPy. Errors are below 2 ulp, or 4 ulp for `tanh`, `arcsin` and `arctan`.
 """
 
 from collections.abc import Sequence
-from math import inf, nan, pi
+from math import factorial, inf, nan, pi
 
 from foerster.engine import coefficients
 from foerster.engine.coefficients import HALF_PI, LOG_2, TWO_THIRDS
@@ -16,6 +16,7 @@ ROUNDER = 1.5 * 2.0**52
 ONE_BITS = 0x3FF << 52
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 _FRACTION_BITS = (1 << 52) - 1
+_EXP_TAIL = [2 / factorial(n) for n in range(3, 15)]
 
 
 def polynomial(x: Lanes, factors: Sequence[float]) -> Lanes:
@@ -47,6 +48,15 @@ def floor(x: Lanes) -> Lanes:
     return where(abs(x) < 2.0**52, where(nearest > x, nearest - 1, nearest), x)
 
 
+def fmod(x: Lanes, y: Lanes) -> Lanes:
+    """x less whole multiples of y, with the sign of x. It is exact, or NaN if x / y is vast."""
+    rest, size = abs(x), abs(y)
+    for _ in range(2):
+        rest = fma(-floor(rest / size), size, rest)
+    rest = where(abs(x) < 2.0**100 * size, where(rest < 0, rest + size, rest), nan)
+    return where((size == inf) & (abs(x) < inf), x, copysign(rest, x))
+
+
 def _split_exp(x: Lanes, bias: int, low: Lanes | None = None) -> tuple[Lanes, Lanes]:
     """exp(x + low) = 2ᵏ(1 + q): an integer whose low bits hold k + bias, and q."""
     rounded = fma(x, 1 / LOG_2[0], ROUNDER + bias)
@@ -56,12 +66,16 @@ def _split_exp(x: Lanes, bias: int, low: Lanes | None = None) -> tuple[Lanes, La
     return rounded.reinterpret(), fma(r * r, polynomial(r, coefficients.EXP), r)
 
 
+def _halves_of_power(exponent: Lanes) -> tuple[Lanes, Lanes]:
+    """2ᵏ as two factors, so that overflow and gradual underflow need no case of their own."""
+    half = exponent >> 1
+    return (half << 52).reinterpret(), ((exponent - half) << 52).reinterpret()
+
+
 def exp_of_sum(x: Lanes, low: Lanes | None) -> Lanes:
     """exp(x + low), for an argument that one double holds too coarsely and -1400 < x < 1400."""
     exponent, q = _split_exp(x, 2 * 1023, low)
-    # 2ᵏ goes in as two factors, so that overflow and gradual underflow need no case of their own.
-    half = exponent >> 1
-    first, second = (half << 52).reinterpret(), ((exponent - half) << 52).reinterpret()
+    first, second = _halves_of_power(exponent)
     return fma(q, first, first) * second
 
 
@@ -155,12 +169,33 @@ def _long_log(x: Lanes) -> tuple[Lanes, Lanes]:
     return where(abs(k) < inf, high, k), low + error
 
 
+def scaled_log(x: Lanes, factor: Lanes, factor_low: Lanes) -> Lanes:
+    """(factor + factor_low) log x, rounded once, so that a whole logarithm in any base is exact."""
+    high, low = _long_log(x)
+    product, error = _multiply_exactly(high, factor)
+    return where(abs(high) < inf, product + fma(high, factor_low, fma(low, factor, error)), high)
+
+
+def _long_exp(x: Lanes, low: Lanes) -> Lanes:
+    """`exp_of_sum` to 58 bits before its last rounding: 1 + r + r²/2 as two doubles, and a tail."""
+    rounded = fma(x, 1 / LOG_2[0], ROUNDER + 2 * 1023)
+    k = rounded - (ROUNDER + 2 * 1023)
+    r, low = fma(k, -LOG_2[0], x), fma(k, -LOG_2[1], low)
+    half_square, square_error = _multiply_exactly(0.5 * r, r)
+    tail = fma(half_square * r, polynomial(r, _EXP_TAIL), square_error)
+    line, line_error = _add_exactly(r.like(1), r)
+    high, error = _add_exactly(line, half_square)
+    tail = tail + (error + line_error)
+    first, second = _halves_of_power(rounded.reinterpret())
+    return (high + fma(high + tail, low, tail)) * first * second
+
+
 def power(x: Lanes, y: Lanes) -> Lanes:
-    """exp(y log|x|), with the sign and the special cases of C's `pow`."""
+    """exp(y log|x|), with the sign and the special cases of C's `pow`. Exact powers are exact."""
     high, low = _long_log(abs(x))
     product, error = _multiply_exactly(y, high)
     error = where(abs(product) < 750, fma(y, low, error), 0)
-    size = exp_of_sum(at_most(at_least(product, -750), 750), error)
+    size = _long_exp(at_most(at_least(product, -750), 750), error)
     whole = floor(y) == y
     size = where((y == 0) | (x == 1) | ((x == -1) & whole), 1, size)
     signed = where(whole & (floor(0.5 * y) != 0.5 * y), copysign(size, x), size)

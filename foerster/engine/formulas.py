@@ -45,11 +45,13 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
 }
 FORMULAS: dict[str, Callable[..., Lanes]] = ARITHMETIC | {
     "floor": elementary.floor,
+    "fmod": elementary.fmod,
     "exp": elementary.exp,
     "exp_product": lambda a, b: elementary.exp(a * b),
     "expm1": elementary.expm1,
     "log": elementary.log,
     "log1p": elementary.log1p,
+    "scaled_log": elementary.scaled_log,
     "power": elementary.power,
     "tanh": elementary.tanh,
     "sin": elementary.sin,

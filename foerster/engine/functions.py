@@ -43,7 +43,7 @@ def _reduce(op: str, x: Any, axis: Any, keepdims: bool) -> Array:
     kept = [a for a in range(x.ndim) if keepdims or a not in axes]
     node = graph.reshape(node, tuple(1 if a in axes else x.shape[a] for a in kept))
     labels = tuple(None if a in axes else _labels(x)[a] for a in kept)
-    return Array(node, "f" if x.kind == "f" else "i").like(node, labels)
+    return Array(node, x.kind if x.kind == "f" or op == "max" else "i").like(node, labels)
 
 
 def _product(x: Node, axis: int) -> Node:
@@ -123,7 +123,8 @@ def _cumprod(a: Array, axis: int | None = None) -> Array:
 def _diff(a: Array, n: int = 1, axis: int = -1) -> Array:
     before = (slice(None),) * normalize_axis_index(axis, a.ndim)
     for _ in range(n):
-        a = a[(*before, slice(1, None))] - a[(*before, slice(None, -1))]
+        later, earlier = a[(*before, slice(1, None))], a[(*before, slice(None, -1))]
+        a = later != earlier if a.kind == "b" else later - earlier
     return a
 
 
@@ -244,6 +245,7 @@ def _pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_value
     if mode != "constant":
         return on_host(f"np.pad in mode {mode!r}", np.pad, (array, pad_width, mode), {})
     fills = as_array(constant_values)
+    fills = fills != 0 if (array.kind, fills.kind) == ("b", "i") else fills
     numbers = np.arange(fills.size + array.size)
     inside, outside = numbers[fills.size :].reshape(array.shape), numbers[: fills.size]
     positions = np.pad(inside, np.asarray(pad_width), constant_values=outside.reshape(fills.shape))
@@ -269,6 +271,12 @@ def _per_matrix(function: Callable[..., Node], *arrays: Array) -> Array:
     return Array(graph.reshape(result, lead + result.shape[1:]))
 
 
+def _sum_of_products(result: Array, *factors: Any) -> Array:
+    """The result with NumPy's type, in which truth values multiply as "and" and add as "or"."""
+    kinds = {as_array(x).kind for x in factors}
+    return result != 0 if kinds == {"b"} else Array(result.node, min(kinds - {"b"}), result.axes)
+
+
 @implements("matmul")
 def matmul(a: Any, b: Any) -> Array:
     a, b = as_array(a), as_array(b)
@@ -279,7 +287,7 @@ def matmul(a: Any, b: Any) -> Array:
     rows, columns = slice(-2, -1 if a.ndim > 1 else -2), slice(-1, None if b.ndim > 1 else -1)
     shape = product.shape[:-2] + product.shape[rows] + product.shape[columns]
     labels = (None,) * (product.ndim - 2) + _labels(left)[rows] + _labels(right)[columns]
-    return product.like(graph.reshape(product.node, shape), labels)
+    return _sum_of_products(product.like(graph.reshape(product.node, shape), labels), a, b)
 
 
 @implements("dot")
@@ -329,11 +337,30 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = None) -> Array:
     for term, operand in zip(terms, operands, strict=True):
         aligned = transpose(as_array(operand), [term.index(c) for c in letters if c in term])
         product = product * aligned[tuple(slice(None) if c in term else None for c in letters)]
-    return total(product, tuple(range(len(output), len(letters))))
+    return _sum_of_products(total(product, tuple(range(len(output), len(letters)))), *operands)
 
 
 def _outer(op: str) -> Callable[..., Array]:
     return lambda a, b: FUNCTIONS[op](as_array(a)[(..., *[None] * as_array(b).ndim)], b)
+
+
+@implements("round")
+def _round(a: Array, decimals: int = 0) -> Any:
+    unit = 10 ** abs(decimals)
+    return np.rint(a * unit) / unit if decimals >= 0 else np.rint(a / unit) * unit
+
+
+@implements("min")
+def _smallest(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    found = -largest(-a, axis, keepdims=keepdims)
+    return Array(found.node, a.kind, found.axes)
+
+
+@implements("clip")
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    for op, limits in (("maximum", (a_min, min)), ("minimum", (a_max, max))):
+        a = reduce(partial(elementwise, op), [x for x in limits if x is not None], a)
+    return a
 
 
 def _rows(arrays: Sequence[Any], ndim: int) -> list[Array]:
@@ -341,19 +368,12 @@ def _rows(arrays: Sequence[Any], ndim: int) -> list[Array]:
 
 
 FUNCTIONS.update(
-    min=lambda a, axis=None, *, keepdims=False: -largest(-a, axis, keepdims=keepdims),
     any=lambda a, axis=None, *, keepdims=False: total(a != 0, axis, keepdims=keepdims) > 0,
     all=lambda a, axis=None, *, keepdims=False: total(a == 0, axis, keepdims=keepdims) == 0,
     std=lambda a, axis=None, *, ddof=0, keepdims=False: np.sqrt(
         variance(a, axis, ddof=ddof, keepdims=keepdims)
     ),
-    clip=lambda a, a_min=None, a_max=None, *, min=None, max=None: elementwise(
-        "minimum",
-        elementwise("maximum", a, next(x for x in (a_min, min, -math.inf) if x is not None)),
-        next(x for x in (a_max, max, math.inf) if x is not None),
-    ),
     where=lambda *args: where(*args) if len(args) == 3 else on_host("np.where", np.where, args, {}),
-    round=lambda a, decimals=0: np.rint(a * 10**decimals) / 10**decimals,
     shape=lambda a: a.shape,
     ndim=lambda a: a.ndim,
     size=lambda a, axis=None: a.size if axis is None else a.shape[axis],
@@ -372,7 +392,7 @@ FUNCTIONS.update(
     full_like=lambda a, fill_value, dtype=None, shape=None: _filled(a, fill_value, dtype, shape),
     outer=lambda a, b: _outer("multiply")(as_array(a).ravel(), as_array(b).ravel()),
     inner=lambda a, b: dot(a, as_array(b).mT if as_array(b).ndim > 1 else b),
-    vecdot=lambda a, b: total(as_array(a) * b, -1),
+    vecdot=lambda a, b: _sum_of_products(total(as_array(a) * b, -1), a, b),
     trace=lambda a: total(FUNCTIONS["diagonal"](a), -1),
 )
 FUNCTIONS["amin"], FUNCTIONS["around"] = FUNCTIONS["min"], FUNCTIONS["round"]

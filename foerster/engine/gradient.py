@@ -11,6 +11,7 @@ import numpy as np
 
 from foerster.engine import graph, rewrite
 from foerster.engine.graph import ONE, ZERO, Node, apply, matmul, reshape, times, transpose
+from foerster.engine.poles import Poles
 from foerster.engine.tape import value
 
 
@@ -81,6 +82,8 @@ PARTIALS: dict[str, tuple[Any, ...]] = {
     "exp": (lambda y, x: (y,),),
     "expm1": (lambda y, x: (y + 1,),),
     "log": (lambda y, x: (_over(x),),),
+    "scaled_log": (lambda y, x, factor, low: (factor, _over(x)), None, None),
+    "fmod": (lambda y, a, b: (), lambda y, a, b: (y - a, _over(b))),
     "log1p": (lambda y, x: (_over(x + 1),),),
     "power": (
         lambda y, a, b: (apply("gate", b, apply("power", a, b - 1)),),
@@ -163,7 +166,9 @@ def _cotangent(scale: Node, array: Node, gated: bool) -> Cotangent:
     return Cotangent(times(scale, _single(array))) if array.size == 1 else Cotangent(scale, array)
 
 
-def _elementwise(node: Node, which: int, g: Cotangent) -> Cotangent:
+def _elementwise(node: Node, which: int, g: Cotangent, poles: Poles) -> Cotangent:
+    if (is_regular := poles.gate(node)) is not None:
+        g = g._replace(gate=is_regular if g.gate is None else apply("gate", g.gate, is_regular))
     factors = PARTIALS[node.op][which](node, *node.args)
     if node.op in _SELECTS and not (node.op == "gate" and which == 0):
         gate = factors[0] if g.gate is None else apply("gate", g.gate, factors[0])
@@ -204,11 +209,11 @@ def _structural(node: Node, which: int, g: Node) -> Node:
         if which == 1 and b.shape[1] == 1:
             return Node(op, (transpose(g), a), (1, b.size))
         return matmul(transpose(a), g) if which else matmul(g, transpose(b))
-    if op == "solve_triangular":
-        in_b = Node("solve_transposed", (node.args[0], g), g.shape)
-        return (
-            in_b if which else matmul(in_b, transpose(node)) * graph.constant(-np.tri(x.shape[0]))
-        )
+    if op in ("solve_triangular", "solve_transposed"):
+        in_b = graph.solve_lower(node.args[0], g, op == "solve_triangular")
+        left, right = (in_b, node) if op == "solve_triangular" else (node, in_b)
+        below = graph.constant(-np.tri(x.shape[0]))
+        return in_b if which else matmul(left, transpose(right)) * below
     if op == "cholesky":
         return Node("cholesky_slopes", (node, g), x.shape)
     if op == "call" and node.size == x.size + 1:
@@ -347,7 +352,7 @@ def pull_back(
     pieces: dict[Node, list[tuple[Node, Cotangent]]] = defaultdict(list)
     for output, seed in seeds:
         parts[output].append(_cotangent(ONE, seed, gated))
-    results = {}
+    results, poles = {}, Poles(inputs_vary=not gated)
     for node in reversed(nodes):
         if node not in active or not node.size or (node not in parts and node not in pieces):
             continue
@@ -358,7 +363,7 @@ def pull_back(
         elif op in PARTIALS:
             for which, arg in enumerate(node.args):
                 if wanted[which] and PARTIALS[op][which]:
-                    parts[arg].append(_elementwise(node, which, g))
+                    parts[arg].append(_elementwise(node, which, g, poles))
         elif _is_piece(node):
             whole = node.args[0]
             is_view = whole.op == "reshape" and whole not in is_input

@@ -36,12 +36,13 @@ def building() -> Iterator[None]:
 class Node:
     """An array of doubles. It is `known` if it depends on constants and data alone."""
 
-    __slots__ = ("args", "attr", "cached", "known", "op", "shape", "size")
+    __slots__ = ("args", "attr", "cached", "complement", "known", "op", "shape", "size")
 
     def __init__(self, op: str, args: tuple[Node, ...], shape: Shape, attr: Any = None) -> None:
         self.op, self.args, self.shape, self.attr = op, args, shape, attr
         self.size = math.prod(shape)
         self.cached: Any = None
+        self.complement: Node | None = None
         self.known = bool(args)
         for arg in args:
             if not arg.known:
@@ -94,8 +95,14 @@ def constant(value: Any) -> Node:
     return with_value("constant", array) if array.ndim else _literal(float(array))
 
 
-def placeholder(shape: Shape) -> Node:
-    return Node("input", (), shape)
+def placeholder(shape: Shape, column: Node | None = None) -> Node:
+    """An input, which may stand for each row of `column` in turn."""
+    return Node("input", (), shape, column)
+
+
+def column_of(node: Node) -> Node:
+    """All the rows that a placeholder stands for. Any other node stands for itself."""
+    return column_of(node.attr) if node.op == "input" and node.attr else node
 
 
 def noise(kind: str, shape: Shape) -> Node:
@@ -145,6 +152,7 @@ _ON_LITERALS: dict[str, Callable[..., float]] = {
     "reciprocal": lambda a: 1.0 / a if a else math.inf,
 }
 _common_shape = lru_cache(maxsize=256)(np.broadcast_shapes)
+_TAILS = ("expit", "ndtr")  # they underflow where their logs do not
 _POWERS = {2.0: "square", 0.5: "sqrt", -1.0: "reciprocal"}
 
 
@@ -183,9 +191,13 @@ def _simpler(op: str, a: Node, b: Node) -> Node | None:
             return -apply("softplus", -a.args[0], a.args[1])
         if a.op == "ndtr":
             return apply("log_ndtr", a.args[0])
+        if a.op == "multiply" and a.args[0].op in _TAILS and (factor := coefficient(a)[0]) > 0:
+            return apply("log", a.args[0]) + apply("log", factor) if factor != 1 else None
         return a.args[0] if a.op == "exp" else ZERO if left == 1 else None
     if op == "log1p" and a.op == "negative" and a.args[0].op == "expit":
         return -apply("softplus", *a.args[0].args)
+    if op == "log1p" and a.op == "negative" and a.args[0].op == "ndtr":
+        return apply("log_ndtr", -a.args[0].args[0])
     return None
 
 
@@ -372,11 +384,7 @@ def solve_lower(lower: Node, b: Node, transposed: bool = False) -> Node:
     """Solve L x = b, or Lᵀ x = b, for a matrix b."""
     if lower.shape != (b.shape[0],) * 2:
         raise ValueError(f"Cannot solve a system of shapes {lower.shape} and {b.shape}.")
-    if not transposed:
-        return Node("solve_triangular", (lower, b), b.shape)
-    # Not the gradient's "solve_transposed", since a saved stream may hold the mirrored matrix.
-    mirrored = rearrange(lower, lambda at: at.T[::-1, ::-1])  # Lᵀ read backwards is lower too
-    return rearrange(solve_lower(mirrored, rearrange(b, np.flipud)), np.flipud)
+    return Node("solve_transposed" if transposed else "solve_triangular", (lower, b), b.shape)
 
 
 def call(function: Any, x: Node, size: int) -> Node:

@@ -1,4 +1,4 @@
-"""Replacing the parts of a sampler's graph that have a faster or a more accurate form."""
+"""Replacing the parts of a sampler's graph that have a faster form."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _faster_loop(loop: Node, args: tuple[Node, ...]) -> Node:
 def in_better_forms(outputs: Sequence[Node]) -> list[Node]:
     """The same values, inside loops too."""
     nodes = graph.order(outputs, graph.is_known)
-    if not any(node.op in ("loop", "add_logs", "ndtr") for node in nodes):
+    if not any(node.op in ("loop", "add_logs") for node in nodes):
         return list(outputs)
     readers = Counter([*outputs, *(x for y in nodes if y.op != "decay_apart" for x in y.args)])
     links = {
@@ -55,8 +55,6 @@ def in_better_forms(outputs: Sequence[Node]) -> list[Node]:
         args = node.args if node.known else tuple([new[x] for x in node.args])
         if node.op == "add_logs" and node not in links and not links.isdisjoint(node.args):
             new[node] = graph.reshape(_log_sum(terms_of(node)), node.shape)
-        elif node.op == "log1p" and args[0].op == "negative" and args[0].args[0].op == "ndtr":
-            new[node] = apply("log_ndtr", -args[0].args[0].args[0])  # exact where ndtr rounds to 1
         elif node.op == "loop" and not node.known:
             new[node] = _faster_loop(node, args)
         else:

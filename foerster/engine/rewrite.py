@@ -21,7 +21,8 @@ from foerster.engine.plan import ELEMENTWISE
 
 def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
     if node.op in ELEMENTWISE:
-        return apply(node.op, *args)
+        found = apply(node.op, *args)  # which forgets the shape of operands of one element
+        return reshape(found, node.shape) if found.size == node.size else found
     if node.op in ("observed", "summary") and node.size == args[0].size:
         return args[0]
     if node.op in ("host", "summary"):

@@ -153,6 +153,7 @@ def _combine(node: Node, forms: dict[Node, Affine], rows: slice) -> Affine | Non
     return None
 
 
+@np.errstate(all="ignore")
 def _least_squares(term: Term) -> Term:
     """|A w|² = |R w|², for the triangular factor R of A. Unlike AᵀA, that loses no accuracy."""
     scale, x = term

@@ -11,10 +11,17 @@ import numpy as np
 
 from foerster.engine import graph
 from foerster.engine.array import FUNCTIONS, Array, as_array, on_host
+from foerster.engine.complements import shortfall
 from foerster.engine.memory import require_memory
+from foerster.engine.tape import value
 
 _TRUTHS = ("less", "less_equal", "equal", "not_equal")
-_KEEP_WHOLE = ("add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum", "where")
+_KEEP_TRUTHS = ("multiply", "absolute", "maximum", "minimum", "where")
+_KEEP_WHOLE = (*_KEEP_TRUTHS, "add", "subtract", "negative", "square", "fmod")
+_FACTORIALS = [math.factorial(n) for n in range(23)]  # those that a double holds exactly
+# 1 / log(base) as a sum of two doubles.
+_PER_LOG_2 = 1.4426950408889634, 2.0355273740931033e-17
+_PER_LOG_10 = 0.4342944819032518, 1.098319650216765e-17
 
 
 def _merged_axes(arrays: list[Array], ndim: int) -> tuple[Any, ...]:
@@ -37,7 +44,9 @@ def elementwise(op: str, *operands: Any) -> Array:
         result.kind = "b"
     elif op in _KEEP_WHOLE and arrays[-1].kind != "f":
         kinds = {array.kind for array in arrays[op == "where" :]}
-        result.kind = "f" if "f" in kinds else "b" if (op, kinds) == ("where", {"b"}) else "i"
+        result.kind = (
+            "f" if "f" in kinds else "i" if "i" in kinds or op not in _KEEP_TRUTHS else "b"
+        )
     for array in arrays:
         if array.axes:
             result.axes = _merged_axes(arrays, result.ndim)
@@ -71,33 +80,104 @@ def _as_truth(x: Array) -> Array:
 
 
 def _bitwise(name: str, logical: str) -> Callable[..., Array]:
-    """On zeros and ones, of any type, &, |, ^ and ~ are logic."""
+    """On zeros and ones, of any type, &, | and ^ are logic."""
 
     def operate(*operands: Any) -> Array:
         arrays = list(map(as_array, operands))
-        known = (np.asarray(x) for x in arrays if x.kind == "i" and x.node.known)
-        if any(((x < 0) | (x > 1)).any() for x in known):
+        whole = [x for x in arrays if x.kind == "i"]
+        if any(((x < 0) | (x > 1)).any() for x in (np.array(x) for x in whole if x.node.known)):
             return on_host(name, getattr(np, name), arrays, {})
-        return FUNCTIONS[logical](*arrays)
+        if whole and name == "invert":
+            raise TypeError(
+                "In NumPy, ~x of whole numbers is -x - 1, even of zeros and ones. Write x == 0."
+            )
+        result = FUNCTIONS[logical](*arrays)
+        return Array(result.node, "i", result.axes) if whole else result
 
     return operate
 
 
-def _floor_divide(a: Any, b: Any) -> Array:
+def _add(a: Any, b: Any) -> Array:
+    result = elementwise("add", a, b)
+    are_truths = result.kind == "i" and as_array(a).kind == as_array(b).kind == "b"
+    return elementwise("maximum", a, b) if are_truths else result
+
+
+def _subtract(a: Any, b: Any) -> Array:
     a, b = as_array(a), as_array(b)
-    quotient = elementwise("floor", a / b)
-    return Array(quotient.node, "f" if "f" in (a.kind, b.kind) else "i", quotient.axes)
+    rest = None if a.node.op != "literal" else shortfall(b.node, a.node.attr)
+    return elementwise("subtract", a, b) if rest is None else Array(rest, "f", b.axes)
+
+
+def _comparison(op: str, flip: bool = False) -> Callable[..., Array]:
+    def compare(a: Any, b: Any) -> Array:
+        a, b = _as_stored(a, b), _as_stored(b, a)
+        return elementwise(op, b, a) if flip else elementwise(op, a, b)
+
+    return compare
+
+
+def _as_stored(number: Any, other: Any) -> Any:
+    """A Python float as NumPy compares it with float32 data, which is in their precision."""
+    if type(number) is not float or not isinstance(other, Array) or not other.node.known:
+        return number
+    node = other.node
+    while node.op in graph.MOVES and node.op != "pack":
+        node = node.args[0]
+    return node.attr.dtype.type(number) if node.op == "data" and other.kind == "f" else number
+
+
+def _log(x: Any) -> Array:
+    """Of data it is rounded once, so that it equals NumPy's log of the same number, as a rule."""
+    x = as_array(x)
+    is_data = x.node.known and x.node.op != "literal"
+    return elementwise("scaled_log", x, 1, 0) if is_data else elementwise("log", x)
+
+
+def _power(a: Any, b: Any) -> Array:
+    a, b = as_array(a), as_array(b)
+    result = elementwise("power", a, b)
+    if "f" not in (a.kind, b.kind) and b.node.known and (value(b.node) >= 0).all():
+        result.kind = "i"
+    return result
+
+
+def _divmod(a: Any, b: Any) -> tuple[Array, Array]:
+    """From the exact remainder, since a / b can round up to a whole number, as 1 / 0.1 does."""
+    a, b = as_array(a), as_array(b)
+    rest = elementwise("fmod", a, b)
+    wraps = (rest != 0) & ((rest < 0) != (b < 0))
+    quotient = where(b == 0, a / b, _rint((a - rest) / b) - wraps)
+    return Array(quotient.node, rest.kind, quotient.axes), where(wraps, rest + b, rest)
 
 
 def _rint(x: Any) -> Array:
-    up = np.floor(x + 0.5)
-    return where((up - x == 0.5) & (up % 2 == 1), up - 1, up)
+    down = np.floor(x)
+    excess, is_odd = x - down, np.floor(down / 2) != down / 2
+    return down + ((excess > 0.5) | ((excess == 0.5) & is_odd))
+
+
+def _cbrt(x: Any) -> Array:
+    """An exact root has few bits, so it is the rough one cut to 26 of them (Veltkamp's split)."""
+    rough = np.sign(x) * abs(x) ** (1 / 3)
+    spread = rough * (2.0**27 + 1)
+    short = spread - (spread - rough)
+    return where(short * short * short == x, short, rough)
+
+
+def _hypot(a: Any, b: Any) -> Array:
+    """Scaled by a power of two, which is exact, where a square would overflow or underflow."""
+    a, b = as_array(a), as_array(b)
+    size = np.maximum(abs(a), abs(b))
+    scale = where(size > 2.0**500, 2.0**-600, where(size < 2.0**-500, 2.0**600, 1.0))
+    return np.sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale
 
 
 def _arcsinh(x: Any) -> Array:
     sign = where(x < 0, -1.0, 1.0)
     size = sign * x
-    return sign * np.log1p(size + size * (size / (1 + np.sqrt(1 + size * size))))
+    near = np.minimum(size, 1e100)  # beyond this the square is of no account, and could overflow
+    return sign * np.log1p(size + size * (near / (1 + np.sqrt(1 + near * near))))
 
 
 def _arctan2(y: Any, x: Any) -> Array:
@@ -108,7 +188,11 @@ def _arctan2(y: Any, x: Any) -> Array:
 
 
 def _gamma(x: Any) -> Array:
-    return where((x < 0) & (np.floor(x) % 2 == 1), -1.0, 1.0) * np.exp(elementwise("gammaln", x))
+    found = where((x < 0) & (np.floor(x) % 2 == 1), -1.0, 1.0) * np.exp(elementwise("gammaln", x))
+    is_listed = (x == np.floor(x)) & (x >= 1) & (x <= len(_FACTORIALS))
+    listed = Array(graph.take(graph.constant(_FACTORIALS), where(is_listed, x - 1, 0).node))
+    # The error is passed through floor, which has no slope, and so the gradient stays.
+    return found + where(is_listed, np.floor((listed - found) * 2.0**60) / 2.0**60, 0.0)
 
 
 def betaln(a: Any, b: Any) -> Array:
@@ -117,19 +201,23 @@ def betaln(a: Any, b: Any) -> Array:
 
 
 _PRIMITIVES = (
-    "add", "subtract", "multiply", "divide", "negative", "square", "reciprocal", "absolute", "sqrt",
-    "maximum", "minimum", *_TRUTHS, "where", "floor", "exp", "expm1", "log", "log1p", "power",
-    "tanh", "sin", "cos", "arcsin", "arctan", "erf", "erfc", "erfcx", "ndtr", "log_ndtr", "ndtri",
-    "gammaln",
+    "multiply", "divide", "negative", "square", "reciprocal", "absolute", "sqrt", "maximum",
+    "minimum", "where", "floor", "fmod", "exp", "expm1", "log1p", "tanh", "sin", "cos", "arcsin",
+    "arctan", "erf", "erfc", "erfcx", "ndtr", "log_ndtr", "ndtri", "gammaln",
 )  # fmt: skip
 FUNCTIONS.update({name: _primitive(name) for name in _PRIMITIVES})
 FUNCTIONS.update(
+    {op: _comparison(op) for op in _TRUTHS},
+    add=_add,
+    subtract=_subtract,
+    log=_log,
+    power=_power,
     positive=lambda x: x.copy(),
     fabs=_primitive("absolute"),
     float_power=_primitive("power"),
     psi=_primitive("digamma"),
-    greater=lambda a, b: elementwise("less", b, a),
-    greater_equal=lambda a, b: elementwise("less_equal", b, a),
+    greater=_comparison("less", flip=True),
+    greater_equal=_comparison("less_equal", flip=True),
     logical_and=lambda a, b: _as_truth(_truth(a) * _truth(b)),
     logical_or=lambda a, b: _as_truth(elementwise("maximum", _truth(a), _truth(b))),
     logical_xor=lambda a, b: _truth(a) != _truth(b),
@@ -142,14 +230,15 @@ FUNCTIONS.update(
     ceil=lambda x: -np.floor(-x),
     trunc=lambda x: where(x < 0, np.ceil(x), np.floor(x)),
     rint=_rint,
-    floor_divide=_floor_divide,
-    remainder=lambda a, b: a - _floor_divide(a, b) * b,
-    cbrt=lambda x: np.sign(x) * abs(x) ** (1 / 3),
-    hypot=lambda a, b: np.sqrt(as_array(a) ** 2 + as_array(b) ** 2),
+    divmod=_divmod,
+    floor_divide=lambda a, b: _divmod(a, b)[0],
+    remainder=lambda a, b: _divmod(a, b)[1],
+    cbrt=_cbrt,
+    hypot=_hypot,
     exp2=lambda x: 2.0**x,
     exp10=lambda x: 10.0**x,
-    log2=lambda x: np.log(x) / 0.6931471805599453,
-    log10=lambda x: np.log(x) / 2.302585092994046,
+    log2=lambda x: elementwise("scaled_log", x, *_PER_LOG_2),
+    log10=lambda x: elementwise("scaled_log", x, *_PER_LOG_10),
     logaddexp=_logaddexp,
     deg2rad=lambda x: x * (math.pi / 180),
     rad2deg=lambda x: x * (180 / math.pi),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from foerster.engine.array import Array, as_array, data, with_gaps_as_nan
-from foerster.engine.functions import stack
+from foerster.engine.functions import broadcast_to, stack
 
 
 class Labels:
@@ -70,7 +70,14 @@ for _how in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, op
 
 
 class Table(Array):
-    """A DataFrame: columns by name, and a matrix wherever it is used as an array."""
+    """A DataFrame: columns by name, and a matrix wherever it is used as an array.
+
+    Whether a write to a column or to the matrix reaches the table depends on the library and its
+    version, so the table only ever hands out arrays that may be views.
+    """
+
+    has_views, ndim = False, 2
+    size = property(lambda self: self._length * len(self.columns))  # type: ignore[assignment]
 
     def __init__(self, columns: dict[Any, Any], length: int) -> None:
         self.columns, self._length = columns, length
@@ -78,42 +85,60 @@ class Table(Array):
 
     @property
     def node(self) -> Any:  # type: ignore[override]
+        for part in (self, *self.columns.values()):
+            if isinstance(part, Array):
+                part.require_current()
         if "_matrix" not in vars(self):
             self._matrix = stack([*self.columns.values()]).T.node
         return self._matrix
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, int]:  # type: ignore[override]
         return self._length, len(self.columns)
 
     def __getitem__(self, key: Any) -> Any:
+        self.require_current()
         if isinstance(key, (list, Labels)):
             return Table({name: self[name] for name in key}, self._length)
         if isinstance(key, (str, int, np.integer)):
             if key not in self.columns:
                 raise ValueError(f"There is no column {key!r}, only {list(self.columns)}.")
-            return self.columns[key]
+            column = self.columns[key]
+            return column.copy().sharing(column) if isinstance(column, Array) else column
         if isinstance(key, slice) or (isinstance(key, Array) and key.kind == "b" and key.ndim == 1):
-            rows = {name: column[key] for name, column in self.columns.items()}
+            rows = {name: self[name][key] for name in self.columns}
             return Table(rows, len(next(iter(rows.values()))))
         return super().__getitem__(key)
 
     def __getattr__(self, name: str) -> Any:
-        columns = vars(self).get("columns", {})
-        return columns[name] if name in columns else super().__getattr__(name)
+        return self[name] if name in vars(self).get("columns", {}) else super().__getattr__(name)
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        is_column = name in vars(self).get("columns", {}) and isinstance(new, Array)
+        (self.__setitem__ if is_column else super().__setattr__)(name, new)
 
     def __setitem__(self, name: Any, column: Any) -> None:
-        self.columns[name] = np.broadcast_to(as_array(column), (self._length,))
+        if not isinstance(name, (str, int, np.integer)):
+            raise TypeError(f"Assign to one column of a table at a time, not to {name!r:.60}.")
+        self.columns[name] = broadcast_to(column, (self._length,))
         vars(self).pop("_matrix", None)
+
+    def overwrite(self, result: Array) -> Table:
+        for name, column in zip(list(self.columns), broadcast_to(result, self.shape).T):
+            self[name] = column
+        return self
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.columns)
 
     def copy(self) -> Table:
+        self.require_current()
         return Table(unshared(self.columns), self._length)
 
+    __copy__ = copy
+
     def to_numpy(self, dtype: Any = None) -> Array:
-        return Array(self.node)
+        return Array(self.node).sharing(self)
 
     values = iloc = property(to_numpy)
 
@@ -133,8 +158,8 @@ def unshared(bound: Any) -> Any:
     """A model may assign into its arguments, and that must not reach its next run."""
     if type(bound) is dict:
         return {key: unshared(item) for key, item in bound.items()}
-    if type(bound) is list:
-        return list(map(unshared, bound))
+    if isinstance(bound, (list, tuple)):
+        return getattr(bound, "_make", type(bound))(map(unshared, bound))
     return bound.copy() if type(bound) in (Array, Table) else bound
 
 

@@ -13,13 +13,15 @@ from typing import Any
 
 from foerster.dist.base import Distribution
 from foerster.engine import graph
-from foerster.engine.array import Array, TracingError, as_array, tracer, tracing
+from foerster.engine.array import Array, as_array, require_operations, serial_numbers, tracing
 from foerster.engine.bounds import Range
 from foerster.engine.graph import Node, Shape
 from foerster.engine.tape import value
+from foerster.engine.views import Loan, TracingError, tracer
 from foerster.model.data import bind, unshared
 
 MAX_SITES = 100_000
+_COPIES_PER_OPERATION = 64  # elements, which take about the memory of one traced operation
 _TURNS = ("transpose", "take")  # a part of one of these is a column, not some rows
 Lift = Callable[[Node], Node]
 
@@ -62,6 +64,7 @@ class Scan:
     following: list[Node] = field(default_factory=list)
     histories: list[Node] = field(default_factory=list)  # placeholders, (*state, length + 1)
     checks: list[Callable[[Lift], None]] = field(default_factory=list)
+    first_array: int = field(default_factory=serial_numbers.__next__)
 
 
 class Trace:
@@ -79,6 +82,7 @@ class Trace:
         self.inspected: set[Node] = set()
         self.compared: set[Node] = set()
         self.operations = 0
+        self.loans: dict[int, Loan] = {}  # of arrays that the model went on using
         self._calls: Counter[Any] = Counter()
 
     def with_role(self, role: str) -> Iterator[Site]:
@@ -97,6 +101,8 @@ class Trace:
                     "Write its loop with arrays or with fo.scan."
                 )
             item.steps = tuple(scan.length for scan in self.open_scans)
+            # The model may go on to write to the arrays that it passed.
+            item.dist, item.proposal = (d and d.map(Array.copy) for d in (item.dist, item.proposal))
             self.sites[item.name] = item
         (self.open_scans[-1] if self.open_scans else self).items.append(item)
 
@@ -106,6 +112,20 @@ class Trace:
             self.open_scans[-1].checks.append(functools.partial(_check_at, _users_line(), check))
         else:
             check(lambda node: node)
+
+    def note_write(self, target: Array, copied: int) -> None:
+        """Count the elements that a write copies, and refuse one that a scan would repeat."""
+        self.operations += copied // _COPIES_PER_OPERATION
+        require_operations(self.operations)
+        for scan in self.open_scans[-1:]:
+            if target.serial_number > scan.first_array:
+                continue
+            if target.node not in scan.starts and target.node not in scan.rows:
+                raise TracingError(
+                    "The step of fo.scan writes to an array from outside it, and the step is "
+                    "traced only once. Carry that array in the state."
+                )
+            target.serial_number = next(serial_numbers)  # the step's own copy
 
     def summary(self, name: str, result: Array) -> Array:
         """A summary of the data's rows, such as their mean, keeps its fitted value.
@@ -194,9 +214,11 @@ class Model:
             for key, result in returned.items():
                 name, site = site_name(key), trace.sites.get(site_name(key))
                 if site is None:
-                    trace.returned[name] = as_array(result)
+                    trace.returned[name] = as_array(result).copy()
                 elif as_array(result).node is not site.result.node:
                     raise ValueError(f"{name!r} names both a site and a returned value.")
+            while trace.loans:
+                trace.loans.popitem()[1].require_unchanged()
         return trace
 
 

@@ -45,7 +45,7 @@ ELEMENTWISE = {
     "arcsin arccos arctanh logit ndtri": (unit,),
     "arccosh": (above_one,),
     "add subtract multiply divide maximum minimum less less_equal greater greater_equal equal "
-    "not_equal hypot arctan2 logaddexp heaviside floor_divide remainder": (real, real),
+    "not_equal hypot arctan2 logaddexp heaviside floor_divide remainder fmod divmod": (real, real),
     "power float_power": (positive, real),
     "xlogy xlog1py beta betaln gammainc gammaincc": (positive, positive),
     "betainc": (positive, positive, unit),
@@ -210,7 +210,9 @@ def test_whole_numbers_keep_their_bits():
     flags = data("flags", np.array([0, 1, 2, 7]))
     assert isinstance(flags & 2, Array)
     assert (flags & 2).tolist() == [0, 0, 2, 2]
-    assert (~flags[:2]).tolist() == [True, False]
+    assert (~flags).tolist() == [-1, -2, -3, -8]
+    with pytest.raises(TypeError, match="x == 0"):
+        ~flags[:2]
 
 
 def test_an_unused_branch_leaves_the_gradient_finite():

@@ -1,11 +1,10 @@
 import numpy as np
-import pandas as pd
 import pytest
 from scipy.stats import gamma
 
 import foerster as fo
 from foerster import dist
-from tests.models import BOOK, ROOT, golf_geometric, moments
+from tests.models import BOOK, moments
 
 
 @pytest.mark.parametrize("name", ["golf_logistic", "golf_geometric", "radon"])
@@ -34,12 +33,6 @@ def test_a_chain_that_never_moved_fails_the_verdict():
     with pytest.warns(fo.InferenceWarning, match="never moved in x"):
         post = fo.infer(normal(0, 1e-9, init=0.0), fo.Metropolis(draws=200, step_size=1e3), seed=0)
     assert post.summary()[["r_hat", "ess_bulk"]].isna().all(axis=None)
-
-
-def test_chains_that_agree_against_a_wall_of_rounding_fail_the_verdict():
-    putts = pd.read_csv(ROOT / "data/golf_broadie.csv")
-    with pytest.warns(fo.InferenceWarning, match="'successes', Binomial's p rounds to 1.*log_q"):
-        fo.infer(golf_geometric(**putts), fo.Metropolis(), seed=0)
 
 
 def test_the_screen_saves_runs_of_the_model():
