@@ -157,14 +157,18 @@ class Interval(Support):
         """A whole number maps to the start of its stretch: add a fraction to it first."""
         return _by_ends(_unstretch, self.ends(), as_array(value))[0]
 
+    def _widened(self, limit: Any, value: Array, side: int) -> Any:
+        """A computed limit, moved outwards by as much as a datum at it may have been rounded."""
+        if not isinstance(limit, Array) or self.discrete or not self.closed:
+            return limit
+        are_data = self.atoms or (limit.node.known and value.node.known)
+        return limit + side * slack(limit, value) if are_data else limit
+
     def contains(self, value: Any) -> Any:
         compare = "less_equal" if self.closed else "less"
-        inside, ends = None, list[Any]([self.low, self.high])
-        for side, end in enumerate(ends if self.closed and not self.discrete else ()):
-            # A computed limit and a datum at that limit may have been rounded apart.
-            if isinstance(end, Array) and (self.atoms or (end.node.known and value.node.known)):
-                ends[side] = end + (2 * side - 1) * slack(end, value)
-        for low, high in ((ends[0], value), (value, ends[1])):
+        lowest, highest = self._widened(self.low, value, -1), self._widened(self.high, value, 1)
+        inside = None
+        for low, high in ((lowest, value), (value, highest)):
             if not (is_always(low, -math.inf) or is_always(high, math.inf)):
                 side = elementwise(compare, low, high)
                 inside = side if inside is None else inside & side
