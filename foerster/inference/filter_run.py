@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from foerster.engine import graph, rewrite
+from foerster.engine import graph
+from foerster.engine.graph import Node
 from foerster.engine.lanes import WIDTH
 from foerster.engine.machine import Machine
 from foerster.engine.memory import aligned_zeros, padded, require_memory
@@ -35,6 +36,7 @@ from foerster.inference.swarm import (
     NORM,
     OLDER,
     RECOVERING,
+    RESAMPLED,
     TICK,
     TOTAL,
     TOTALS,
@@ -43,7 +45,7 @@ from foerster.inference.swarm import (
     Swarm,
 )
 from foerster.model.trace import Trace, site_name
-from foerster.posterior.filtered import FilterPosterior
+from foerster.posterior.filtered import STEP_COLUMNS, FilterPosterior
 from foerster.posterior.forecast import present
 from foerster.posterior.posterior import layout_of
 
@@ -52,6 +54,13 @@ if TYPE_CHECKING:
 
 _BLOCK = 512  # particles whose intermediate values all fit the fastest cache
 _STRETCHES = 200
+# The names that a file has for the store's first rows, and for the running totals.
+_LINEAGE = {"log_weight": LOG_WEIGHT, "weight": WEIGHT, "older": OLDER, "newer": NEWER}
+_TOTALS = {
+    "tick": TICK, "total": TOTAL, "ess": ESS, "norm": NORM, "resampled": RESAMPLED,
+    "evidence": EVIDENCE, "variance": VARIANCE, "base": BASE, "fewest": FEWEST, "excess": EXCESS,
+    "losses": LOSSES, "first_loss": FIRST_LOSS, "last_loss": LAST_LOSS, "recovering": RECOVERING,
+}  # fmt: skip
 _LOSS_TICKS = FIRST_LOSS, LAST_LOSS
 _REMEDY = (
     "Use more particles, guide the latent with proposal=, or let the model allow for jumps and "
@@ -65,7 +74,7 @@ def concentration(labels: np.ndarray, weights: np.ndarray) -> float:
     return float((shares * shares).sum())
 
 
-def _variance_since(base: float, crowding: float) -> float:
+def variance_since(base: float, crowding: float) -> float:
     """What the evidence's variance gained while the families' concentration rose from `base`."""
     return math.log((1 - min(base, 0.95)) / (1 - min(crowding, 0.95)))
 
@@ -101,6 +110,7 @@ class Particles:
         self.logs = [np.empty((0, PER_STEP + PER_VALUE * n)) for n in watched]
         self.done = [0] * len(watched)
         self.from_fit = False  # whether the particles began as a posterior's draws
+        self.earlier_history: list[dict[str, Any]] = []  # from a file, up to the last scan
         self._machines: tuple[int, list[Machine]] = -1, []
 
     @contextmanager
@@ -140,12 +150,19 @@ class Particles:
         self.done[index] += taken
         if taken < len(rows):
             raise ValueError(self._explain(index))
+        if index + 1 == self.program.last_scan:
+            self.derive()
         if stage.static:
             self._refuse_collapse(s.totals[FEWEST])
 
     @property
     def steps(self) -> int:
-        return sum(n for n, stage in zip(self.done, self.program.stages) if stage.is_step)
+        return sum(count for is_step, count in self._counts() if is_step)
+
+    def _counts(self) -> list[tuple[bool, int]]:
+        """For each stage, whether its turns are steps, and how many it has taken."""
+        earlier = [(x["is_step"], len(x["rows"])) for x in self.earlier_history]
+        return earlier + [(x.is_step, n) for x, n in zip(self.program.stages, self.done)]
 
     def _explain(self, index: int) -> str:
         stage, s = self.program.stages[index], self.swarm
@@ -186,7 +203,7 @@ class Particles:
         totals = self.swarm.totals
         if (thin := self.thinning(families)) or not totals[LOSSES]:
             return thin
-        is_step = np.repeat([stage.is_step for stage in self.program.stages], self.done)
+        is_step = np.repeat(*np.transpose(self._counts()))
         first, last = (is_step[: int(totals[k] - totals[TICK])].sum() for k in _LOSS_TICKS)
         when = f"by step {last}" + f" (and first by step {first})" * int(first < last)
         if totals[RECOVERING]:
@@ -217,12 +234,13 @@ class Particles:
         ).ravel()
         places = np.minimum(np.arange(s.store.shape[1]), s.size - 1) * len(draws) // s.size
         chosen = np.argsort(families, kind="stable")[places]
-        live = graph.pack(rewrite.substitute(stage.live, values))
         for name, x in stage.watched.items():
             if name in post.layout and post[name].size:
                 steps = post[name].reshape(len(draws), -1, x.size)
                 s.store[program.places[x.node]] = steps[chosen, -1].T
-        s.store[program.rows_of(stage.live)] = lower(row, live).map(draws[chosen]).T
+        carried = lower(row, graph.pack(list(values.values())))
+        s.store[program.rows_of(values)] = carried.map(draws[chosen]).T
+        self.derive()
         s.store[OLDER], s.store[NEWER] = np.unique(families[chosen], return_inverse=True)[1], places
         s.totals[BASE] = concentration(s.store[OLDER, : s.size], np.ones(s.size))
         s.totals[TICK] = len(program.stages) + sum(x.length for x in program.series.scans)
@@ -230,29 +248,79 @@ class Particles:
         if getattr(post, "record", {}).get("is_lost"):
             self._note_loss(s.totals[TICK] - 1, s.totals[TICK] - 1)
 
-    def state(self) -> dict[str, Any]:
-        """What `restore` needs, as plain arrays."""
+    def derive(self) -> None:
+        """Compute the last scan's other rows from what it carries.
+
+        A fresh run does so as well as a resumed one, so that the two agree to the bit.
+        """
+        if self.program.derived is not None:
+            (rows, tape), s = self.program.derived, self.swarm
+            carried = s.store[self.program.rows_of(self.program.series.carried.values()), : s.size]
+            self._fill(rows, tape.map(carried.T))
+
+    def _fill(self, rows: Any, values: np.ndarray) -> None:
+        """Store an array (particle, row). The lanes that pad the last block repeat its end."""
         s = self.swarm
-        logs = [log[:done] for log, done in zip(self.logs, self.done)]
-        store = s.store[:, : s.size]
-        return {"store": store, "totals": s.totals, "logs": logs, "from_fit": self.from_fit}
+        s.store[rows, : s.size], s.store[rows, s.size :] = values.T, values[-1:].T
+
+    def _names(self) -> dict[str, dict[str, Node]]:
+        """What the last scan carries, and the latents of its latest step."""
+        program = self.program
+        watched = program.stages[program.last_scan or 0].watched
+        latents = {name: x.node for name, x in watched.items() if name in program.trace.sites}
+        return {"latents": latents, "carried": program.series.carried}
+
+    def _columns(self) -> dict[Node, np.ndarray]:
+        """Where the last scan's history has each value, as an array (statistic, element)."""
+        nodes = [x.node for x in self.program.stages[self.program.last_scan or 0].watched.values()]
+        sizes = [x.size for x in nodes]
+        columns = PER_STEP + np.arange(PER_VALUE * sum(sizes)).reshape(-1, PER_VALUE)
+        return {x: part.T for x, part in zip(nodes, np.split(columns, np.cumsum(sizes)))}
+
+    def named(
+        self, values: dict[Node, np.ndarray], history: list[dict[str, Any]]
+    ) -> dict[str, Any]:
+        """These values (particle, element), and this history up to the last scan, by name."""
+        log, columns = history[-1]["rows"], self._columns()
+        state = {"earlier_history": history[:-1], "steps": dict(zip(STEP_COLUMNS, log.T))}
+        for part, nodes in self._names().items():
+            state[part] = {name: values[x] for name, x in nodes.items()}
+            state[f"history_of_{part}"] = {
+                name: log[:, columns[x]] for name, x in nodes.items() if x in columns
+            }
+        return state
+
+    def state(self) -> dict[str, Any]:
+        """What `restore` needs of a filter that waits in its last scan. All of it has a name."""
+        s, program = self.swarm, self.program
+        nodes = [x for part in self._names().values() for x in part.values()]
+        values = {x: s.store[program.places[x], : s.size].T for x in nodes}
+        history = self.history()[: (program.last_scan or 0) + 1 - len(program.stages)]
+        return self.named(values, history) | {
+            "lineage": {name: s.store[row, : s.size] for name, row in _LINEAGE.items()},
+            "totals": {name: s.totals[place] for name, place in _TOTALS.items()},
+            "from_fit": self.from_fit,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
-        s = self.swarm
-        s.store[:] = np.pad(state["store"], [(0, 0), (0, s.store.shape[1] - s.size)], "edge")
-        totals, self.logs, self.from_fit = state["totals"], state["logs"], state["from_fit"]
-        self.done = [len(log) for log in self.logs]
-        if len(totals) == TOTALS:
-            s.totals[:] = totals
-            return
-        # Up to 0.3.0, variance was added only on resampling, and the ESS alone tells of a loss.
-        s.totals[:EXCESS] = totals[:EXCESS]
-        crowding = concentration(s.store[OLDER, : s.size], s.store[WEIGHT, : s.size])
-        s.totals[VARIANCE] += _variance_since(s.totals[BASE], crowding)
-        s.totals[BASE] = crowding
-        ess = np.concatenate([log[:, 0] for log in self.logs])
-        if len(ticks := np.flatnonzero(ess < FEW) + s.totals[TICK] - len(ess)):
-            self._note_loss(ticks[0], ticks[-1])
+        """Go on from a state. A total or a column of history that it lacks begins afresh."""
+        s, last, columns = self.swarm, self.program.last_scan or 0, self._columns()
+        for name, row in _LINEAGE.items():
+            self._fill([row], state["lineage"][name][:, None])
+        for name, total in state["totals"].items():
+            s.totals[_TOTALS[name]] = total
+        log = np.full((len(state["steps"]["ess"]), self.logs[last].shape[1]), np.nan)
+        for name, column in state["steps"].items():
+            log[:, STEP_COLUMNS.index(name)] = column
+        for part, nodes in self._names().items():
+            for name, node in nodes.items():
+                self._fill(self.program.places[node], state[part][name])
+                summaries = state[f"history_of_{part}"].get(name)
+                if node in columns and summaries is not None and not np.isnan(summaries).all():
+                    log[:, columns[node]] = summaries
+        self.logs[last], self.done[last] = log, len(log)
+        self.earlier_history, self.from_fit = state["earlier_history"], state["from_fit"]
+        self.derive()
 
     def fork(self) -> Particles:
         """A copy that can run the remaining stages."""
@@ -271,6 +339,8 @@ class Particles:
             found.append(
                 {"names": names, "discrete": discrete, "is_step": stage.is_step, "rows": log[:done]}
             )
+        if self.earlier_history:
+            found[: self.program.last_scan] = self.earlier_history
         return found
 
     def finish(self, partial: bool = False, **more: Any) -> FilterPosterior:
@@ -284,7 +354,7 @@ class Particles:
         if any(stage.static for stage in program.stages[program.last_scan or -1 :]):
             fewest = min(fewest, 1 / concentration(newer, weights))
             self._refuse_collapse(fewest)
-        variance = s.totals[VARIANCE] + _variance_since(s.totals[BASE], crowding)
+        variance = s.totals[VARIANCE] + variance_since(s.totals[BASE], crowding)
         problems = self.problems(fewest)
         is_unsound = bool(self.thinning(fewest) or s.totals[RECOVERING])
         if not is_unsound and (crowding * FEW > 1 or variance < -1 / s.size):
@@ -310,7 +380,7 @@ class Particles:
             "recovered": bool(problems) and not is_unsound,
             "is_lost": bool(s.totals[RECOVERING]),
             "filtered": self.history(),
-            "carried": values(program.carried),
+            "carried": {name: values([x]) for name, x in program.carried.items()},
         }
         return FilterPosterior(
             values(x.node for x in held.values())[None], layout_of(held, program.trace),

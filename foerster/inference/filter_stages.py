@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -240,16 +241,18 @@ class Program:
 
         scans = [index for index, stage in enumerate(self.stages) if stage.scan]
         self.last_scan = scans[-1] if scans else None
-        self.carried = self.series.carried if scans and is_recent(scans[-1]) else []
+        self.carried = self.series.carried if scans and is_recent(scans[-1]) else {}
         lasting = [x for x, use in self._last_use.items() if is_static(x) and is_recent(use)]
-        behind = set(graph.order([*lasting, *self.carried], graph.is_known))
+        behind = set(graph.order([*lasting, *self.carried.values()], graph.is_known))
         newest = {family(site): index for site, (index, _) in self._latents.items()}
         self.held = {
             site.name: site.result.like(key, site.axes[1:] if site.steps else site.axes)
             for site, (index, key) in self._latents.items()
             if index == newest[family(site)] and (is_recent(index) or key in behind)
         } | returned
-        kept = [*self.carried, *(x.node for x in self.held.values())]
+        for node in self.series.carried.values():  # a stream waits in that scan, and saves these
+            self._last_use[node] = max(self._last_use.get(node, 0), scans[-1])
+        kept = [*self.carried.values(), *(x.node for x in self.held.values())]
         self._last_use |= dict.fromkeys(kept, last)
         static = [node for node in self._last_use if is_static(node)]
         for node in static:
@@ -291,6 +294,17 @@ class Program:
             live += born[index]
             free += self.rows_of(node for node in live if self._last_use[node] == index).tolist()
             live = [node for node in live if self._last_use[node] > index]
+
+    @cached_property
+    def derived(self) -> tuple[np.ndarray, Tape] | None:
+        """The other rows that are live in the last scan, and their tape from what is carried."""
+        carried = list(self.series.carried.values())
+        live = self.stages[self.last_scan].live if self.last_scan else []
+        if not (others := list(itertools.filterfalse(set(carried).__contains__, live))):
+            return None
+        row = graph.placeholder((sum(x.size for x in carried),))
+        given = dict(zip(carried, graph.split(row, [x.shape for x in carried])))
+        return self.rows_of(others), lower(row, graph.pack(rewrite.substitute(others, given)))
 
     def rows_of(self, nodes: Any) -> np.ndarray:
         return np.array([row for node in nodes for row in self.places[node]], np.int64)

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import make_dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
-
 import foerster
-from foerster.model.trace import as_model
+from foerster.inference.stream import Stream, resume
+from foerster.model.series import Series
+from foerster.model.trace import Trace, as_model
+from foerster.posterior.carried import renaming
 from foerster.posterior.filtered import FilterPosterior
+from foerster.posterior.fingerprint import Fingerprint, differences
 from foerster.posterior.particles import ParticlePosterior
-from foerster.posterior.posterior import Posterior, Variable
-from foerster.posterior.storage import read_record, require_same
+from foerster.posterior.posterior import Posterior, tabulate
+from foerster.storage import format1
+from foerster.storage.netcdf import FilePath, Record, opened, read
 
 _METHODS = ("NUTS", "Metropolis", "SMC", "ParticleFilter")
 _PATHS = ("Tempering", "Batches")
 
 
-def _cannot_run(method: Any, *arguments: Any) -> None:
+def _cannot_run(method: object, *arguments: object) -> None:
     raise TypeError(f"{method!r} held code, which a file does not keep, so it cannot run again.")
 
 
-def _method(saved: dict[str, Any]) -> Any:
+def _method(saved: Record) -> Any:
     """The saved method or path. One that held code becomes a mere description of itself."""
     name = saved["name"]
     options = saved["options"] | {key: _method(part) for key, part in saved["parts"].items()}
@@ -33,34 +37,70 @@ def _method(saved: dict[str, Any]) -> Any:
     return description(**options)
 
 
-def load(path: Any, model: Any = None) -> Any:
+def _read(path: FilePath) -> Record:
+    with opened(path) as (version, file):
+        if version == 1:
+            return format1.read(file)
+        saved = read(file["foerster"])
+        if saved["kind"] == "posterior":
+            places = {name: x["draws"] for name, x in saved["variables"].items()}
+            saved["draws"] = {name: read(file["posterior"][x]) for name, x in places.items()}
+            saved["stats"] = {name: read(file["sample_stats"][name]) for name in saved["stats"]}
+        return saved
+
+
+def _require_same(stored: Fingerprint, trace: Trace, has_chains: bool) -> None:
+    """Refuse a trace that differs from the fingerprint, and say how."""
+    faults = (format1.differences if format1.made(stored) else differences)(stored, trace)
+    latents = [site.name for site in trace.with_role("latent")]
+    if has_chains and not faults and latents != stored.get("latents", latents):
+        faults = ["the order of latents differs, and the chains' tuning follows it"]
+    if faults:
+        raise ValueError(
+            f"This is not the model that was saved: {'; '.join(faults[:5])}. Pass the same "
+            "function with the same data and constants, or fit afresh."
+        )
+
+
+def _stream(saved: Record, model: object) -> Stream:
+    if model is None:
+        raise ValueError("A saved stream needs its model. Pass it as fo.load(path, model).")
+    model, method = as_model(model), saved["method"]
+    if not all(part["is_whole"] for part in method["parts"].values()):
+        method = method | {"parts": {}, "is_whole": True}  # a path serves only for the first fit
+    _require_same(saved["fingerprint"], model.trace(), has_chains=False)
+    if format1.made(saved["fingerprint"]):
+        saved["state"] = partial(format1.stream_state, saved.copy(), _method(method))
+    return resume(saved, model, _method(method))
+
+
+def _posterior(saved: Record, model: object) -> Posterior:
+    trace = None if model is None else as_model(model).trace()
+    stored, record, method = saved["fingerprint"], saved["record"], _method(saved["method"])
+    if trace is not None and stored is not None:
+        _require_same(stored, trace, bool(saved["chains"]))
+        if format1.made(stored) and record and "carried" in record:
+            record = format1.filter_record(saved, trace, method)
+        elif "signatures" in stored:
+            record["carried"] = renaming(stored["signatures"], Series(trace))(record["carried"])
+    table, layout = tabulate(saved, trace)
+    parts = table, layout, saved["stats"], method, saved["seed"], trace
+    if record is None:
+        post = Posterior(*parts, saved["chains"], saved["partial"])
+    else:
+        particles = FilterPosterior if "filtered" in record else ParticlePosterior
+        post = particles(*parts, saved["chains"], saved["partial"], record=record)
+    post.fingerprint = stored
+    return post
+
+
+def load(path: FilePath, model: Any = None) -> Any:
     """The posterior or the stream that was saved at `path`.
 
     The file holds draws, labels and statistics, and no code. To predict, extend or push, pass the
     `model` as well, with the data that it had. A model that differs is refused.
     """
-    kind, saved = read_record(path)
-    if kind == "stream":
-        from foerster.inference.stream import resume
-
-        return resume(saved, model)
-    if kind != "posterior":
+    saved = _read(path)
+    if (kind := saved["kind"]) not in ("posterior", "stream"):
         raise ValueError(f"{path} holds a {kind} that this release cannot open. Upgrade foerster.")
-    trace = None if model is None else as_model(model).trace()
-    if trace is not None and saved["fingerprint"] is not None:
-        require_same(saved["fingerprint"], trace)
-    layout, columns, start = {}, [], 0
-    for name, x in saved["variables"].items():
-        draws = x["draws"]
-        layout[name] = Variable(start, draws.shape[2:], tuple(x["axes"]), x["role"])
-        start = layout[name].columns.stop
-        columns.append(draws.reshape(*draws.shape[:2], start - layout[name].start))
-    method = _method(saved["method"])
-    parts = np.concatenate(columns, 2), layout, saved["stats"], method, saved["seed"], trace
-    if saved["record"] is None:
-        post = Posterior(*parts, saved["states"], saved["partial"])
-    else:
-        particles = FilterPosterior if "filtered" in saved["record"] else ParticlePosterior
-        post = particles(*parts, saved["states"], saved["partial"], record=saved["record"])
-    post.fingerprint = saved["fingerprint"]
-    return post
+    return _stream(saved, model) if kind == "stream" else _posterior(saved, model)

@@ -5,24 +5,25 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import foerster
 from foerster.engine.array import Array
 from foerster.inference.filter import ParticleFilter, run_stages
 from foerster.inference.filter_run import Particles
 from foerster.inference.method import Method, Run
 from foerster.inference.swarm import FEWEST, LOSSES, RECOVERING
 from foerster.model.columns import Column, bind_rows, columns_of, joined, raw, with_values
-from foerster.model.feed import Feed
+from foerster.model.feed import Feed, Rows
 from foerster.model.trace import Model, Site, Trace, as_model
 from foerster.options import choose_seed
+from foerster.posterior.carried import renaming, signatures
 from foerster.posterior.filtered import history_table
-from foerster.posterior.fingerprint import fingerprint, require_same
+from foerster.posterior.fingerprint import Fingerprint, differences, fingerprint
 from foerster.posterior.particles import PAST, ParticlePosterior
-from foerster.posterior.posterior import Posterior, Variable
+from foerster.posterior.posterior import Posterior, tabulate, variables_of
 from foerster.posterior.verdict import InferenceWarning, Verdict
 
 if TYPE_CHECKING:
@@ -104,19 +105,20 @@ class Stream:
 
         That `model` is the one given to `fo.stream`, without the rows pushed since.
         """
-        from foerster.posterior.storage import as_storable, write_record
+        from foerster.storage.save import save_stream
 
-        fields = dataclasses.fields(self.method)
         record = {
-            "method": type(self.method).__name__,
-            "options": {x.name: as_storable(getattr(self.method, x.name)) for x in fields},
             "seed": self.seed,
             "pushed": self.pushed,
-            "fingerprint": fingerprint(self.model.trace()),
+            "fingerprint": self._fingerprint,
             "lengths": _lengths(self._trace),
             "state": self._state(),
         }
-        write_record(path, "stream", record)
+        save_stream(self.method, record, path)
+
+    @cached_property
+    def _fingerprint(self) -> Fingerprint:
+        return fingerprint(self.model.trace(), lasting=True)
 
     def __repr__(self) -> str:
         run = f"{type(self.method).__name__}, {self.method.particles:,} particles, seed {self.seed}"
@@ -151,7 +153,7 @@ class _Filtering(Stream):
         self._series.last_scan("A filter's stream")
         self._stage = self._particles.program.last_scan or 0
         self._feeds: dict[Any, Feed] = {}
-        self._recent: np.ndarray | None = None
+        self._recent: Rows | None = None
         self._reported = (0.0, False)  # the losses of the state, and whether draws had worn thin
 
     def _begin(self, start: Any) -> None:
@@ -195,9 +197,13 @@ class _Filtering(Stream):
         return self._particles.history()
 
     def _state(self) -> dict[str, Any]:
-        return self._particles.state() | {"recent": self._recent}
+        named = self._particles.state()
+        return named | {"recent": self._recent, "signatures": signatures(self._series)}
 
     def _restore(self, state: dict[str, Any]) -> None:
+        if "signatures" in state:
+            rename = renaming(state["signatures"], self._series)
+            state = state | {x: rename(state[x]) for x in ("carried", "history_of_carried")}
         self._particles.restore(state)
         self._recent = state["recent"]
 
@@ -250,24 +256,22 @@ class _Batching(Stream):
     def _state(self) -> dict[str, Any]:
         post, values = self._post, _values(self._post.trace.model)
         return {
-            "values": {
-                name: (np.ma.getdata(x), np.ma.getmaskarray(x)) for name, x in values.items()
-            },
-            "table": post.table,
-            "layout": {name: tuple(x) for name, x in post.layout.items()},
+            "values": {name: np.ma.getdata(x) for name, x in values.items()},
+            "masks": {name: np.ma.getmaskarray(x) for name, x in values.items()},
+            "draws": {name: post[name] for name in post.layout},
+            "variables": variables_of(post),
             "stats": post.stats,
             "record": getattr(post, "record", None),
             "history": self._rows,
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
-        values = {
-            n: np.ma.array(x, mask=mask) if mask.any() else x
-            for n, (x, mask) in state["values"].items()
-        }
+        masks = {name: x for name, x in state["masks"].items() if x.any()}
+        values = state["values"]
+        values = values | {name: np.ma.array(values[name], mask=x) for name, x in masks.items()}
         trace = with_values(self.model, values).trace(fitted=self._trace)
-        layout = {name: Variable(*x) for name, x in state["layout"].items()}
-        parts = state["table"], layout, state["stats"], self.method, self.seed, trace
+        table, layout = tabulate(state, trace)
+        parts = table, layout, state["stats"], self.method, self.seed, trace
         record = state["record"]
         self._begin(
             Posterior(*parts) if record is None else ParticlePosterior(*parts, record=record)
@@ -302,13 +306,11 @@ def _fitted_trace(model: Model, start: Any) -> Trace:
         )
     fitted = start.fitted("start=")
     trace = _trace_of_first_rows(model, _lengths(fitted))
-    try:
-        require_same(fingerprint(fitted), trace)
-    except ValueError as error:
+    if faults := differences(fingerprint(fitted), trace):
         raise ValueError(
-            "start= needs the model that was fitted, on the fitted rows and then any new ones. "
-            f"{error}"
-        ) from None
+            "start= needs the model that was fitted, on the fitted rows and then any new ones: "
+            f"{'; '.join(faults[:5])}."
+        )
     return trace
 
 
@@ -339,16 +341,10 @@ def stream(
     return live
 
 
-def resume(record: dict[str, Any], model: Any) -> Stream:
-    """The stream that `Stream.save` recorded."""
-    if model is None:
-        raise ValueError("A saved stream needs its model. Pass it as fo.load(path, model).")
-    model = as_model(model)
-    require_same(record["fingerprint"], model.trace())
-    method = {"ParticleFilter": ParticleFilter, "SMC": foerster.SMC}[record["method"]]
-    method = method(**{k: x for k, x in record["options"].items() if k != "path"})
-    trace = _trace_of_first_rows(model, record["lengths"])
+def resume(record: dict[str, Any], model: Model, method: Method) -> Stream:
+    """The stream that `Stream.save` recorded. Its "state" may be a function of the fitted trace."""
+    trace, state = _trace_of_first_rows(model, record["lengths"]), record["state"]
     live = _kind(method)(model, trace, method, record["seed"])
-    live._restore(record["state"])
+    live._restore(state(trace) if callable(state) else state)
     live.pushed = record["pushed"]
     return live

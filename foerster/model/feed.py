@@ -8,6 +8,7 @@ the arguments. Whatever else changed in the longer trace cannot be repeated, and
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ from foerster.model.columns import Column, columns_of, joined, raw, with_values
 from foerster.model.series import Series, reads, step_reads, used_rows
 from foerster.model.trace import Lift, Scan, Site, Trace, site_name
 
+Rows = dict[str, np.ndarray]  # by column: numbers with NaN for a gap, or labels
 _STAND_INS = 64
 _MOVES = ("reshape", "observed", "segment", "transpose", "broadcast", "take")
 
@@ -201,7 +203,7 @@ def _labels(column: Column) -> list[Any]:
 class Feed:
     """The scan's rows from new rows of the columns in `new`, which serve only as an example.
 
-    Both are flat: a row of numbers per step. `recent` holds the last rows of the model's own
+    The result has a row of numbers per step. `recent` holds the last rows of the model's own
     columns, as far back as the model's lags reach. With `whole`, nothing outside the scan may
     depend on the new rows either.
     """
@@ -224,17 +226,17 @@ class Feed:
         formulas = [walk(stack, end.reshape(2, -1)) for stack, end in zip(stacks, ends)]
         known = self._connect(walk, formulas)
         end = len(known) - _STAND_INS
-        if end < self._depth:
-            raise ValueError(f"The model's lags need {self._depth} rows of data to start from.")
-        self.recent = known[end - self._depth : end].copy()
+        if end < self.depth:
+            raise ValueError(f"The model's lags need {self.depth} rows of data to start from.")
+        self.recent = self._by_name(old, -self.depth or sys.maxsize)
         self._verify(scan, stacks, known)
 
     def _verify(self, scan: Scan, stacks: list[Node], known: np.ndarray) -> None:
         """The formula, and the longer trace, must both give the rows that the scan already has."""
-        steps = min(len(known) - self._depth, self._scan.length)
+        steps = min(len(known) - self.depth, self._scan.length)
         back = np.unique(np.linspace(1, steps, 200).astype(np.intp))
         found = np.concatenate(
-            [self.compute(known[-i - self._depth :][: self._depth + 1]) for i in back]
+            [self.compute(known[-i - self.depth :][: self.depth + 1]) for i in back]
         )
         for (row, place), stack in zip(self.places.items(), stacks):
             repeats = _same(found[:, place], value(stack)[-back].reshape(len(back), -1))
@@ -245,21 +247,21 @@ class Feed:
     def _connect(self, walk: _Walk, formulas: list[Node]) -> np.ndarray:
         """Make the tape from a window of rows, and return the rows that the longer trace has."""
         leaves = sorted({leaf: None for leaf, _ in walk.inputs}, key=lambda leaf: leaf.attr.name)
-        self._depth = max((lag for _, lag in walk.inputs), default=0)
+        self.depth = max((lag for _, lag in walk.inputs), default=0)
         length = min((leaf.shape[0] for leaf in leaves), default=self._scan.length)
         tails = [value(leaf)[-length:].reshape(length, -1) for leaf in leaves]
         # Numbers that were made from labels, as by fo.groups, are looked up.
-        self._columns: list[tuple[str, dict[Any, float] | None]] = []
+        self.columns: list[tuple[str, dict[Any, float] | None]] = []
         for leaf in leaves:
             column, codes = walk.columns[leaf.attr.name], None
             if not (isinstance(column, Array) and column.node is leaf):
                 pairs = list(zip(_labels(column)[::-1], value(leaf).ravel()[::-1].tolist()))
                 if len(codes := dict(pairs)) != len(set(pairs)):
                     raise _cannot_repeat(f"the labels in {leaf.attr.name} are shifted or regrouped")
-            self._columns.append((leaf.attr.name, codes))
-        shapes = [x.shape[1:] for _ in range(self._depth + 1) for x in tails]
+            self.columns.append((leaf.attr.name, codes))
+        shapes = [x.shape[1:] for _ in range(self.depth + 1) for x in tails]
         window = graph.placeholder((sum(map(math.prod, shapes)),))
-        keys = [(leaf, lag) for lag in range(self._depth, -1, -1) for leaf in leaves]
+        keys = [(leaf, lag) for lag in range(self.depth, -1, -1) for leaf in leaves]
         given = {
             walk.inputs[k]: x for k, x in zip(keys, graph.split(window, shapes)) if k in walk.inputs
         }
@@ -291,55 +293,76 @@ class Feed:
                 found[node] = None
         return list(found)
 
-    def _encode(self, new: dict[str, Column]) -> np.ndarray:
-        count = len(next(iter(new.values())))
-        parts = [np.empty((count, 0))]
-        for name, codes in self._columns:
-            if name not in new:
+    def _by_name(self, columns: dict[str, Column], start: int = 0) -> Rows:
+        """The values of the columns that the scan reads, from a row on."""
+        found = {}
+        for name, codes in self.columns:
+            if name not in columns:
                 raise ValueError(f"The model's last scan needs new rows of {name} as well.")
-            column: Any = new[name]
+            column = columns[name]
+            if isinstance(column, Array) and not codes:
+                found[name] = value(column.node)[start:]
+            elif name not in found:
+                labels = np.fromiter(_labels(column), object).reshape(column.shape)
+                found[name] = labels[start:]
+        return found
+
+    def encode(self, rows: Rows) -> np.ndarray:
+        """A row of numbers for each row of the columns, in which labels have become their codes."""
+        parts = []
+        for name, codes in self.columns:
+            given = rows[name].reshape(len(rows[name]), math.prod(rows[name].shape[1:]))
             try:
-                numbers = [codes[x] for x in _labels(column)] if codes else value(column.node)
+                numbers = [[codes[x] for x in row] for row in given.tolist()] if codes else given
             except KeyError as label:
                 raise ValueError(
                     f"The label {label} in {name} is not among those that the model began with, "
                     f"such as {list(codes or ())[:5]}. Write it the same way, or fit afresh."
                 ) from None
-            parts.append(np.asarray(numbers).reshape(count, -1))
-        return np.concatenate(parts, axis=1)
+            parts.append(np.asarray(numbers, np.float64).reshape(given.shape))
+        return np.concatenate(parts, axis=1) if parts else np.empty((0, 0))
 
     def compute(self, columns: np.ndarray) -> np.ndarray:
         """The scan's rows, then the witnesses, for each row of `columns` that has its lags."""
-        machine, count = self._machine, len(columns) - self._depth
+        machine, count = self._machine, len(columns) - self.depth
         if count == 1:
             machine.input[:] = columns.ravel()
             return machine.run()[None].copy()
-        return machine.map(np.hstack([columns[lag:][:count] for lag in range(self._depth + 1)]))
+        return machine.map(np.hstack([columns[lag:][:count] for lag in range(self.depth + 1)]))
 
     def __call__(
-        self, new: dict[str, Column], recent: np.ndarray | None, check: bool = True
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self, new: dict[str, Column], recent: Rows | None, check: bool = True
+    ) -> tuple[np.ndarray, Rows]:
         """The scan's new rows, and the `recent` for the next call. The first call takes None."""
-        columns = np.concatenate([self.recent if recent is None else recent, self._encode(new)])
+        rows, count = self._by_name(new), len(next(iter(new.values())))
+        for name in rows if self.depth else ():
+            earlier = (self.recent if recent is None else recent).get(name, ())[-self.depth :]
+            if len(earlier) < self.depth:
+                raise ValueError(
+                    f"The model reads {self.depth} earlier rows of {name}, and only {len(earlier)} "
+                    "were saved. Write its lags as they were then."
+                )
+            rows[name] = np.concatenate([earlier, rows[name]])
+        columns = self.encode(rows) if rows else np.empty((count, 0))
         found = self.compute(columns)
         if check and not (np.isfinite(found).all() and np.isfinite(columns).all()):
             self._check(columns, new)
-        return found[:, : self.width].copy(), columns[len(found) :].copy()
+        return found[:, : self.width].copy(), {n: x[count:].copy() for n, x in rows.items()}
 
     def _check(self, columns: np.ndarray, new: dict[str, Column]) -> None:
         """Put the new rows through the checks that the model's own rows went through."""
-        count = len(columns) - self._depth
-        masks = [np.ma.getmaskarray(raw(new[name])).reshape(count, -1) for name, _ in self._columns]
+        count = len(columns) - self.depth
+        masks = [np.ma.getmaskarray(raw(new[name])).reshape(count, -1) for name, _ in self.columns]
         masked = np.isnan(columns)
-        masked[self._depth :] = np.hstack([np.empty((count, 0), bool), *masks])
+        masked[self.depth :] = np.hstack([np.empty((count, 0), bool), *masks])
         usual = np.array([next(iter(x[np.isfinite(x)]), 1.0) for x in columns.T[:, ::-1]])
         if not np.isfinite(columns[count:, self._lagged]).all():  # a gap must not block later rows
-            columns = np.vstack([columns, np.tile(usual, (self._depth, 1))])
-            masked = np.vstack([masked, np.zeros((self._depth, len(usual)), bool)])
+            columns = np.vstack([columns, np.tile(usual, (self.depth, 1))])
+            masked = np.vstack([masked, np.zeros((self.depth, len(usual)), bool)])
         found, filled = self.compute(columns), self.compute(np.where(masked, usual, columns))
-        vanished = np.isnan(columns[self._depth :]).any(1) & np.isfinite(
-            found[:, : self.width]
-        ).all(1)
+        vanished = np.isnan(columns[self.depth :]).any(1) & np.isfinite(found[:, : self.width]).all(
+            1
+        )
         if self._hides_gaps and vanished.any():
             raise ValueError(
                 f"Row {vanished.argmax()} of the new data is NaN or masked where the model "

@@ -53,7 +53,7 @@ class Series:
     """A trace's outermost scans, and what crosses from the past into the last of them.
 
     Once a scan has run, the placeholder of each state stands for its last value. `last_states`
-    says so for each node that reads only the end of a history. `carried` lists the latents and
+    says so for each node that reads only the end of a history. `carried` names the latents and
     states that the last scan's step, or anything after it, reads.
     """
 
@@ -61,7 +61,7 @@ class Series:
         self.trace = trace
         self.scans = [item for item in trace.items if isinstance(item, Scan)]
         self.last_states: dict[Node, Node] = {}
-        self.carried: list[Node] = []
+        self.carried: dict[str, Node] = {}
         self.after: list[Site | Scan] = []
         if self.scans:
             returned = [x.node for x in trace.returned.values()]
@@ -112,4 +112,7 @@ class Series:
                 found.append(item.result.node)
             elif item.result.node in reached and item.value is not None:
                 reached.update(graph.order([item.value.node], graph.is_known))
-        self.carried = found[::-1]
+        names = {site.result.node: site.name for site in self.trace.with_role("latent")}
+        for number, scan in enumerate(self.scans):
+            names |= {x: f"state {place} of scan {number}" for place, x in enumerate(scan.starts)}
+        self.carried = {names[node]: node for node in found[::-1]}

@@ -12,7 +12,7 @@ from foerster.posterior.particles import ParticlePosterior
 if TYPE_CHECKING:
     import pandas as pd
 
-_PER_STEP = ("ess", "log_evidence_increment", "resampled")
+STEP_COLUMNS = ("ess", "log_evidence_increment", "resampled")
 _PER_VALUE = ("mean", "sd", "q5", "q50", "q95")
 
 
@@ -24,21 +24,23 @@ def history_table(stages: list[dict[str, Any]]) -> pd.DataFrame:
     places = {name: place for place, name in enumerate(names)}
     count = sum(len(x["rows"]) for x in stages if x["is_step"])
     values = np.full((count, len(names), len(_PER_VALUE)), np.nan)
-    steps, start = np.zeros((count, len(_PER_STEP))), 0
+    steps, start = np.zeros((count, len(STEP_COLUMNS))), 0
     for stage in stages if count else ():
         rows = stage["rows"]
         if not stage["is_step"]:  # it observes nothing, though a proposal there changes the weights
             steps[min(start, count - 1), 1] += rows[:, 1].sum()
             continue
-        found = rows[:, len(_PER_STEP) :].reshape(len(rows), len(stage["names"]), len(_PER_VALUE))
+        found = rows[:, len(STEP_COLUMNS) :].reshape(
+            len(rows), len(stage["names"]), len(_PER_VALUE)
+        )
         span = slice(start, start + len(rows))
         for k, (name, is_discrete) in enumerate(zip(stage["names"], stage["discrete"])):
             values[span, places[name]] = found[:, k]
             if is_discrete:
                 values[span, places[name], 2:] = np.rint(found[:, k, 2:]) + 0.0
-        steps[span] += rows[:, : len(_PER_STEP)]
+        steps[span] += rows[:, : len(STEP_COLUMNS)]
         start = span.stop
-    columns = [(name, x) for name in names for x in _PER_VALUE] + [(x, "") for x in _PER_STEP]
+    columns = [(name, x) for name in names for x in _PER_VALUE] + [(x, "") for x in STEP_COLUMNS]
     table = pd.DataFrame(
         np.hstack([values.reshape(count, len(names) * len(_PER_VALUE)), steps]),
         pd.RangeIndex(count, name="step"),

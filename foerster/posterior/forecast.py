@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine import graph
+from foerster.engine import graph, rewrite
 from foerster.engine.graph import Node
 from foerster.model.columns import bind_rows, columns_of
 from foerster.model.data import bind
@@ -22,15 +22,15 @@ from foerster.posterior.predict import Draws, _run, draw_site
 
 def present(post: Any, series: Series) -> tuple[np.ndarray, Node, dict[Node, Node]]:
     """A table of draws, a placeholder for its row, and the value there of all that is carried."""
-    table = getattr(post, "record", {}).get("carried")
-    if table is not None:
-        row = graph.placeholder(table.shape[1:])
-        if row.size != sum(x.size for x in series.carried):
+    carried, nodes = getattr(post, "record", {}).get("carried"), series.carried.values()
+    if carried is not None:
+        if not carried.keys() >= series.carried.keys():
             raise ValueError(
                 "The filter went on for many steps after the last scan, and forgot it."
             )
-        pieces = graph.split(row, [x.shape for x in series.carried])
-        return table[None], row, dict(zip(series.carried, pieces))
+        table = np.hstack([np.empty((post.draws, 0)), *map(carried.get, series.carried)])
+        row = graph.placeholder(table.shape[1:])
+        return table[None], row, dict(zip(nodes, graph.split(row, [x.shape for x in nodes])))
     row, latents = fitted_latents(post, series.trace)
 
     def choose(site: Site, at: Unfolding) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def present(post: Any, series: Series) -> tuple[np.ndarray, Node, dict[Node, Nod
         for scan in series.scans
         for state, history in zip(scan.starts, scan.histories)
     }
-    return post.table, row, {x: ends.get(x) or at.node(x) for x in series.carried}
+    return post.table, row, {x: ends.get(x) or at.node(x) for x in nodes}
 
 
 def _simulate(scan: Scan, site: Site, at: Unfolding) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def _future(post: Any, series: Series, steps: int, given: dict[str, Any]) -> Sca
 
 def _lag(feed: Feed, row: Node, observed: dict[Site, Node], names: list[str]) -> tuple[Site, int]:
     """The outcome that a row repeats, and how many steps later, as seen on arbitrary numbers."""
-    depth, width = feed.recent.shape
+    depth, width = feed.depth, feed.encode(feed.recent).shape[1]
     found = feed.compute(np.sqrt(np.arange(2.0, 2 + (2 * depth + 3) * width)).reshape(-1, width))
     for site, outcome in observed.items():
         for lag in range(1, depth + 1) if outcome in feed.places else ():
@@ -134,6 +134,8 @@ def forecast(post: Any, steps: int, seed: int | None, rows: dict[str, Any]) -> D
     future = _future(post, series, int(steps), rows)
     future.starts |= {state: values[state] for state in scan.starts}
     given = {node: x for node, x in values.items() if node not in scan.starts}
+    ends = series.last_states  # the step may read where an earlier scan ended
+    given |= dict(zip(ends, rewrite.substitute(list(ends.values()), dict(given))))
     records = Unfolding(partial(_simulate, scan), given).run([future])
     nodes = {site.name: record["value"] for site, record in records.items()}
     return _run(row, nodes, table, choose_seed(seed), "forecast")

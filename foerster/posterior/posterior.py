@@ -54,6 +54,25 @@ def layout_of(values: dict[str, Array], trace: Trace) -> dict[str, Variable]:
     return layout
 
 
+def variables_of(post: Posterior) -> dict[str, dict[str, Any]]:
+    """The "axes" and the "role" of each quantity, which with its draws make up a posterior."""
+    return {name: {"axes": x.axes, "role": x.role} for name, x in post.layout.items()}
+
+
+def tabulate(saved: dict[str, Any], trace: Trace | None) -> tuple[np.ndarray, dict[str, Variable]]:
+    """The table and the layout of named "draws", in the order that a fit of `trace` would have."""
+    draws, variables = saved["draws"], saved["variables"]
+    order = variables if trace is None else [*trace.sites, *trace.returned]
+    layout, start = {}, 0
+    for name in filter(variables.__contains__, order):
+        axes = tuple(axis and tuple(axis) for axis in variables[name]["axes"])
+        layout[name] = Variable(start, draws[name].shape[2:], axes, variables[name]["role"])
+        start = layout[name].columns.stop
+    columns = [draws[name].reshape(*draws[name].shape[:2], -1) for name in layout]
+    size = next(iter(saved["stats"].values())).shape if not columns else columns[0].shape[:2]
+    return np.concatenate([np.empty((*size, 0)), *columns], 2), layout
+
+
 class Posterior:
     """Equally weighted draws, in natural coordinates.
 
@@ -77,7 +96,7 @@ class Posterior:
         self.method, self.seed, self.partial = method, seed, partial
         self.trace, self.states = trace, states or []
         self.chains, self.draws = table.shape[:2]
-        self.fingerprint: dict[str, str] | None = None  # of its model, if it came from a file
+        self.fingerprint: dict[str, Any] | None = None  # of its model, if it came from a file
 
     @property
     def names(self) -> list[str]:
@@ -216,15 +235,15 @@ class Posterior:
 
     def to_arviz(self, log_likelihood: bool = True) -> Any:
         """An `xarray.DataTree` for ArviZ: draws, statistics, outcomes and their log likelihood."""
-        from foerster.posterior.export import to_tree
+        from foerster.storage.arviz import to_tree
 
-        return to_tree(self, log_likelihood)[0]
+        return to_tree(self, log_likelihood)
 
     def save(self, path: Any, log_likelihood: bool = False) -> None:
         """Write a netCDF file for `fo.load` and ArviZ. A failed save leaves an old file alone."""
-        from foerster.posterior.export import save
+        from foerster.storage.save import save_posterior
 
-        save(self, path, log_likelihood)
+        save_posterior(self, path, log_likelihood)
 
     def extend(
         self, draws: int, *, executor: Any = None, progress: bool | None = None

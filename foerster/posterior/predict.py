@@ -145,7 +145,7 @@ def _require_same_function(model: Model, fitted: Trace, draws: np.ndarray) -> No
             "Predict with the same function, called on the new data."
         )
     again = Model(model.function, fitted.model.arguments).trace()
-    if faults := differences(fingerprint(fitted, draws), again):
+    if faults := differences(fingerprint(fitted, draws, data=False), again):
         raise ValueError(
             f"The function {model.name!r}, or a value that it reads from outside, has changed "
             f"since the fit: {'; '.join(faults[:5])}. Restore it or fit afresh. Data that differ "

@@ -8,7 +8,6 @@ import pytest
 import foerster as fo
 from foerster import dist, exact
 from foerster.inference.resampling import SCHEMES
-from foerster.inference.swarm import EXCESS
 from tests.inference.series_models import NILE, assert_same, kalman, last, nile, volatility
 from tests.models import RETURNS
 
@@ -127,12 +126,11 @@ def test_a_stream_that_starts_from_a_lost_filter_is_lost():
         live.push(flow=900)
 
 
-def test_a_loss_is_found_in_totals_that_do_not_record_it():
-    live, older = (fo.stream(nile(np.append(NILE, 8000)), seed=1) for _ in range(2))
-    state = live._state()
-    older._particles.swarm.totals[:] = 0
-    older._restore(state | {"totals": np.append(state["totals"][:EXCESS], 1.0)})
-    assert quietly(older.posterior).verdict == quietly(live.posterior).verdict
+def test_a_saved_stream_keeps_its_loss(tmp_path):
+    live = fo.stream(model := nile(np.append(NILE, 8000)), seed=1)
+    live.save(tmp_path / "live.nc")
+    resumed = fo.load(tmp_path / "live.nc", model)
+    assert quietly(resumed.posterior).verdict == quietly(live.posterior).verdict
 
 
 def test_an_smc_stream_tells_of_a_failed_verdict_once():

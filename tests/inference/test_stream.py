@@ -307,14 +307,8 @@ def test_resuming_a_stream_that_began_from_a_fit(fit_of_280_days, tmp_path):
     assert_same(live.posterior(), resumed.posterior())
 
 
-def write_fixture():
-    """Made stream_format_1.nc. A later format gets a file of its own beside it."""
-    live = begin(nile(NILE[:10]), fo.ParticleFilter(1000))
-    live.push(flow=NILE[10:20])
-    live.save(FIXTURE)
-
-
 def test_a_stream_saved_in_format_1_still_opens():
+    """0.1.0 saved it, having begun on ten rows and taken ten more."""
     live = fo.load(FIXTURE, nile(NILE[:10]))
     assert (live.pushed, len(live.history), live.method) == (10, 20, fo.ParticleFilter(1000))
     assert live.history["level"]["mean"][19] == pytest.approx(kalman(NILE).mean[19], abs=15)
@@ -323,11 +317,8 @@ def test_a_stream_saved_in_format_1_still_opens():
     fo.check(live.posterior(), {"level": last(level), "log_evidence": level.log_evidence})
 
 
-def test_the_rows_that_format_1_computed_from_static_latents_keep_their_meaning():
-    """The store holds whatever a step computes only once, so that choice is part of the format.
-
-    The file is `begin(nile_by_variances(NILE[:5]), fo.ParticleFilter(2000))`, saved by 0.1.0.
-    """
+def test_a_stream_of_static_latents_saved_in_format_1_still_opens():
+    """0.1.0 saved it, from `begin(nile_by_variances(NILE[:5]), fo.ParticleFilter(2000))`."""
     live = fo.load(FIXTURE.with_stem("stream_format_1_static"), nile_by_variances(NILE[:5]))
     live.push(flow=NILE[5:10])
     level = kalman(NILE[:10])

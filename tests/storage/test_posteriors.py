@@ -1,5 +1,8 @@
+import cProfile
 import datetime
 import os
+import re
+import subprocess
 import sys
 
 import arviz as az
@@ -11,7 +14,8 @@ import xarray as xr
 
 import foerster as fo
 from foerster import dist
-from foerster.posterior.storage import fingerprint, read_record, require_same, write_record
+from foerster.posterior.fingerprint import differences, fingerprint
+from foerster.storage import netcdf
 from tests.models import BOOK, ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Do not trust")
@@ -42,14 +46,23 @@ def path(tmp_path):
 def test_a_record_comes_back_as_it_was(path):
     arrays = [np.array(3), np.ones((0, 2)), np.array([True]), np.eye(3)[::2].T, np.array(["é"])]
     arrays += [np.array([1, "a", None], object), np.array(["2020-01-02"], "datetime64[D]")]
-    plain = {"a/b": [None, 2**80, 0.1, -np.inf, "é\0", True, (1, [2])], 3: {}, "array": {"dict": 1}}
-    write_record(path, "thing", {"plain": plain, "arrays": arrays})
-    kind, record = read_record(path)
-    assert (kind, record["plain"]) == ("thing", plain)
+    arrays += [
+        np.array([b"a"]),
+        np.array(["a\0b", ""]),
+        np.array([datetime.date.min, (1, 2.5)], "O"),
+    ]
+    plain = {"a/b": [None, 2**80, 0.1, -np.inf, "é\0", True], "": {}, "fields": {"dict": 1}}
+    named = {"a/b": np.ones(2), "a_b": np.zeros(2), "axis0_of_2": np.ones(3), "n": 1}
+    netcdf.write(path, {"thing": {"plain": plain, "arrays": arrays, "named": named}})
+    with netcdf.opened(path) as (version, file):
+        record = netcdf.read(file["thing"])
+    assert (version, record["plain"]) == (2, plain)
+    np.testing.assert_equal(record["named"], named)
     for found, array in zip(record["arrays"], arrays, strict=True):
         np.testing.assert_array_equal(found, array, strict=True)
+    assert xr.load_datatree(path)["thing/arrays/3"].shape == (3, 2)
     with pytest.raises(TypeError, match="can be saved"):
-        write_record(path, "thing", {"f": print})
+        netcdf.write(path, {"thing": {"f": print}})
 
 
 def test_a_loaded_posterior_predicts_and_extends_as_the_original(path):
@@ -119,15 +132,15 @@ def test_another_model_is_refused_by_what_differs(path, change, message):
     fit(small()).save(path)
     with pytest.raises(ValueError, match=message):
         fo.load(path, small(**change))
+    faults = differences(fingerprint(small().trace()), small(**change).trace())
+    assert re.search(message, "; ".join(faults))
     with pytest.raises(ValueError, match=message):
-        require_same(fingerprint(small().trace()), small(**change).trace())
+        fo.load(ROOT / "tests/posterior/format_1.nc", small(**change))
 
 
 def test_the_same_data_in_other_containers_are_the_same():
     other = small(pd.Categorical(GROUP), np.int8(X), pd.Series(Y, [3, 1, 2, 0], "float32"))
-    stored = fingerprint(small().trace())
-    require_same(stored, other.trace())
-    assert fingerprint(other.trace()) == stored
+    np.testing.assert_equal(fingerprint(other.trace()), fingerprint(small().trace()))
 
 
 def test_bad_files_get_clear_errors(path):
@@ -141,8 +154,8 @@ def test_bad_files_get_clear_errors(path):
             fo.load(path)
     path.write_bytes(whole)
     with h5py.File(path, "r+") as file:
-        file.attrs["foerster_format"] = 2
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+        file.attrs["foerster_format"] = 3
+    with pytest.raises(ValueError, match="format 3.*Upgrade"):
         fo.load(path)
     post.to_arviz().to_netcdf(path)
     with pytest.raises(ValueError, match="not a file that foerster saved"):
@@ -162,6 +175,66 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
         fit(small(), 30).save(path)
     assert fo.load(path).draws == 20
     assert list(path.parent.iterdir()) == [path]
+
+
+KILLED = """
+import os, sys
+from foerster.storage import atomic
+if sys.argv[2] == "named":
+    atomic._without_a_name = lambda folder: None
+with atomic.replacing(sys.argv[1]) as draft:
+    draft.write(bytes(100_000))
+    os._exit(9)
+"""
+
+
+@pytest.mark.parametrize("draft", ["nameless", "named"])
+def test_a_killed_save_leaves_the_old_file_and_no_other(path, draft):
+    post = fit(small())
+    post.save(path)
+    assert subprocess.run([sys.executable, "-c", KILLED, path, draft], cwd=ROOT).returncode == 9
+    assert fo.load(path).draws == 20
+    if draft == "named" or sys.platform != "linux":
+        post.save(path)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_the_work_of_saving_and_loading_is_linear_in_the_sites(path):
+    @fo.model
+    def separate(count):
+        for k in range(count):
+            fo.observe(
+                f"y{k}", dist.Normal(fo.sample(f"x{k}", dist.Normal(0, 1), shape=2), 1), X[:2]
+            )
+
+    def calls(count):
+        post, profile = fo.infer(separate(count), fo.NUTS(draws=4, warmup=5)), cProfile.Profile()
+        profile.runcall(post.save, path)
+        profile.runcall(fo.load, path, separate(count))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    _, few, many = calls(1), calls(20), calls(160)
+    assert many < 8 * few
+
+
+def test_state_is_in_named_variables(path):
+    post = fit(small())
+    post.save(path)
+    tree = xr.load_datatree(path)
+    for name, x in post.states[1].items():
+        np.testing.assert_array_equal(tree[f"foerster/chains/1/{name}"], x)
+    assert tree["sample_stats/diverging"].dtype == bool
+
+
+def test_returned_values_may_change_places(path):
+    @fo.model
+    def pair(order):
+        x = fo.sample("x", dist.Normal(0, 1))
+        return dict([("double", 2 * x), ("square", x * x)][:: order()])
+
+    fit(pair(lambda: 1)).save(path)
+    post = fo.load(path, pair(lambda: -1)).extend(5)
+    assert np.array_equal(post["double"], 2 * post["x"])
 
 
 def test_a_file_of_format_1_opens_whole_and_extends():
@@ -236,10 +309,9 @@ def test_a_block_is_told_from_another_by_its_density(path):
         fo.load(path, block(2))
 
 
-@pytest.mark.parametrize("module", ["xarray", "h5netcdf", "h5py"])
-def test_a_missing_extra_is_named(path, monkeypatch, module):
+def test_a_missing_extra_is_named(path, monkeypatch):
     post = fit(small())
-    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ModuleNotFoundError, match=r"foerster\[netcdf\]"):
         post.save(path)
     assert not path.exists()

@@ -1,0 +1,256 @@
+"""Nested dictionaries as netCDF files, with a format version and no pickle.
+
+A dictionary or a list that holds arrays is a group, and each array is a variable of its name. The
+other entries are JSON text in the group's attribute `fields`. All of them have checksums.
+
+It writes through h5py, since h5netcdf takes time quadratic in the number of variables.
+"""
+
+from __future__ import annotations
+
+import datetime
+import importlib
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from foerster.storage.atomic import replacing
+
+if TYPE_CHECKING:
+    import h5py
+
+FORMAT = 2
+Record = dict[str, Any]
+FilePath = str | os.PathLike[str]
+# Types that labels may have: each with its parts, and the way back. Subclasses come first.
+LABEL_TYPES: dict[str, tuple[type, Callable[[Any], Iterable[object]], Callable[..., object]]] = {
+    "dict": (dict, lambda x: map(list, x.items()), lambda *pairs: dict(pairs)),
+    "tuple": (tuple, list, lambda *parts: parts),
+    "bytes": (bytes, lambda x: [x.hex()], bytes.fromhex),
+    "decimal": (Decimal, lambda x: [str(x)], Decimal),
+    "timestamp": (pd.Timestamp, lambda x: [x.isoformat()], pd.Timestamp),
+    "datetime": (datetime.datetime, lambda x: [x.isoformat()], datetime.datetime.fromisoformat),
+    "date": (datetime.date, lambda x: [x.isoformat()], datetime.date.fromisoformat),
+    "time": (datetime.time, lambda x: [x.isoformat()], datetime.time.fromisoformat),
+    "timedelta": (datetime.timedelta, lambda x: [pd.Timedelta(x).isoformat()], pd.Timedelta),
+    "interval": (pd.Interval, lambda x: [x.left, x.right, x.closed], pd.Interval),
+    "period": (pd.Period, lambda x: [str(x), x.freqstr], pd.Period),
+}
+_BARE_AXIS = "This is a netCDF dimension but not a netCDF variable.{:10d}"  # netCDF's own words
+_HDF5_VERSIONS = ("v108", "v108")  # the oldest with attributes of any size, for the widest reach
+
+
+class Labelled(NamedTuple):
+    """An array with named axes. One that has the name of its only axis holds that axis's labels."""
+
+    axes: list[str]
+    array: np.ndarray
+
+
+class Names:
+    """A distinct name that netCDF accepts for each wanted one."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = set(taken)
+        self._given: dict[tuple[object, ...], str] = {}
+
+    def __call__(self, wanted: str, *identity: object) -> str:
+        if (wanted, *identity) not in self._given:
+            name = re.sub(r"[/\x00-\x1f\x7f]|^\W|\s$|^$", "_", wanted)
+            while name in self.taken:
+                name += "_"
+            self.taken.add(name)
+            self._given[wanted, *identity] = name
+        return self._given[wanted, *identity]
+
+
+def from_extra(name: str) -> ModuleType:
+    """Import a module of the `netcdf` extra."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        error.msg += ". Install foerster with its netcdf extra, as foerster[netcdf]."
+        raise
+
+
+def checksum(content: np.ndarray | str) -> int:
+    if isinstance(content, str):
+        return zlib.crc32(content.encode())
+    if content.dtype.kind == "O":
+        return checksum("\n".join(content.flat))
+    return zlib.crc32(np.ascontiguousarray(content).reshape(-1).view(np.uint8).data)
+
+
+def verify(content: np.ndarray | str, expected: int) -> None:
+    if checksum(content) != expected:
+        raise OSError("a checksum does not match")
+
+
+def _plain(item: object) -> object:
+    if isinstance(item, np.generic):
+        return item.item()
+    raise TypeError(f"Only arrays, numbers, text and dates can be saved, not {item!r}.")
+
+
+def as_storable(item: object) -> object:
+    """The item if it is plain numbers and text, and else its own text."""
+    try:
+        json.dumps(item, default=_plain)
+    except TypeError:
+        return str(item)
+    return item
+
+
+def _typed(label: object) -> object:
+    """A label as JSON can hold it: a date, say, as {"date": ["2020-01-02"]}."""
+    label = pd.Timestamp(label) if isinstance(label, np.datetime64) else label
+    for name, (kind, parts, _) in LABEL_TYPES.items():
+        if isinstance(label, kind):
+            return {name: list(map(_typed, parts(label)))}
+    return list(map(_typed, label)) if isinstance(label, list) else label
+
+
+def label_of(typed: dict[str, list[object]]) -> object:
+    ((name, parts),) = typed.items()
+    return LABEL_TYPES[name][2](*parts)
+
+
+def _each(convert: Callable[[Any], object], array: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(convert, array.ravel().tolist()), object).reshape(array.shape)
+
+
+def _stored(array: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
+    """The array in a type that netCDF has, and the attributes that lead back."""
+    if array.dtype.kind == "b":
+        return array.astype(np.int8), {"dtype": "bool"}  # as xarray does
+    if array.dtype.kind in "Mm":
+        return array.astype(np.int64), {"numpy_type": str(array.dtype)}
+    if array.dtype.kind in "fiu":
+        return (array.astype(np.float32) if array.dtype == np.float16 else array), {}
+    if array.dtype.kind == "U" and not re.search("[\0\ud800-\udfff]", "".join(array.flat)):
+        return array.astype(object), {"numpy_type": "str"}
+    text = _each(lambda label: json.dumps(_typed(label), default=_plain), array)
+    return text, {"numpy_type": "object" if array.dtype.kind == "O" else array.dtype.str}
+
+
+def _restored(variable: h5py.Dataset) -> np.ndarray:
+    array = np.asarray((variable.asstr() if variable.dtype.kind == "O" else variable)[...])
+    attrs = variable.attrs
+    verify(array, attrs["checksum"].item())
+    kind = attrs.get("numpy_type") or attrs.get("dtype")
+    if array.dtype.kind == "O" and kind != "str":
+        array = _each(json.JSONDecoder(object_hook=label_of).decode, array)
+    return array.astype(kind) if kind else array
+
+
+def _holds_arrays(item: object) -> bool:
+    if isinstance(item, (dict, list)):
+        return any(map(_holds_arrays, item.values() if isinstance(item, dict) else item))
+    return isinstance(item, (np.ndarray, Labelled))
+
+
+def _write_variables(group: h5py.Group, variables: dict[str, Labelled]) -> None:
+    """Write arrays and their axes. h5py's `attach_scale` would rewrite an axis at each use."""
+    h5 = from_extra("h5py")
+    made = {}
+    for name, (_, array) in variables.items():
+        array, attrs = _stored(array)
+        kind = h5.string_dtype() if array.dtype.kind == "O" else array.dtype
+        made[name] = group.create_dataset(name, data=array, dtype=kind, track_order=True)
+        made[name].attrs.update(attrs | {"checksum": checksum(array)})
+    users: dict[str, list[tuple[h5py.Reference, int]]] = {}
+    for name, (axes, array) in variables.items():
+        links = np.empty(len(axes), h5.vlen_dtype(h5.ref_dtype))
+        for place, (axis, length) in enumerate(zip(axes, array.shape)):
+            if axis not in made:
+                made[axis] = group.create_dataset(axis, (length,), "f4", track_order=True)
+            if axis not in users:
+                made[axis].make_scale(axis if axis in variables else _BARE_AXIS.format(length))
+                users[axis] = []
+            if axis != name:
+                users[axis].append((made[name].ref, place))
+                links[place] = np.array([made[axis].ref], h5.ref_dtype)
+        if axes and axes != [name]:
+            made[name].attrs["DIMENSION_LIST"] = links
+    use = np.dtype([("dataset", h5.ref_dtype), ("dimension", np.int32)], align=True)
+    for axis in filter(users.get, users):
+        made[axis].attrs["REFERENCE_LIST"] = np.array(users[axis], use)
+
+
+def _write(group: h5py.Group, record: Record | list[Any]) -> None:
+    entries = record if isinstance(record, dict) else {str(i): x for i, x in enumerate(record)}
+    names, variables, fields, members = Names(), {}, {}, {}
+    for key, item in entries.items():
+        if not _holds_arrays(item):
+            fields[key] = item
+            continue
+        members[key] = name = names(key)
+        if isinstance(item, np.ndarray):
+            axes = [names(f"axis{k}_of_{n}", "axis") for k, n in enumerate(item.shape)]
+            item = Labelled(axes, item)
+        if isinstance(item, Labelled):
+            variables[name] = item
+        else:
+            _write(group.create_group(name, track_order=True), item)
+    _write_variables(group, variables)
+    texts = {
+        "fields": json.dumps(fields, default=_plain),
+        "members": json.dumps(members),
+        "container": type(record).__name__,
+    }
+    group.attrs.update(texts | {"checksum": checksum("".join(texts.values()))})
+
+
+def write(path: FilePath, groups: Record) -> None:
+    """Save each of `groups`: nested dictionaries and lists of arrays, numbers, text and None."""
+    h5 = from_extra("h5py")
+    with (
+        replacing(path) as draft,
+        h5.File(draft, "w", libver=_HDF5_VERSIONS, track_order=True) as file,
+    ):
+        file.attrs["foerster_format"] = FORMAT
+        for name, record in groups.items():
+            _write(file.create_group(name, track_order=True), record)
+            file[name].attrs["inference_library"] = "foerster"
+
+
+def read(member: h5py.Group | h5py.Dataset) -> Any:
+    """What `write` saved as this group or variable."""
+    if hasattr(member, "dtype"):
+        return _restored(member)
+    fields, members, container = (member.attrs[x] for x in ("fields", "members", "container"))
+    verify(fields + members + container, member.attrs["checksum"].item())
+    record = json.loads(fields) | {key: read(member[x]) for key, x in json.loads(members).items()}
+    return [record[str(i)] for i in range(len(record))] if container == "list" else record
+
+
+@contextmanager
+def opened(path: FilePath) -> Iterator[tuple[int, h5py.File]]:
+    """A saved file's format, and the file. Damage that the block meets gets one clear error."""
+    h5 = from_extra("h5py")
+    with Path(path).expanduser().open("rb") as source:
+        try:
+            with h5.File(source) as file:
+                version = np.asarray(file.attrs.get("foerster_format", 0)).item()
+                if version in range(1, FORMAT + 1):
+                    yield version, file
+                    return
+        except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+            raise ValueError(
+                f"{path} is truncated, damaged or not a file that foerster saved: {error}"
+            ) from error
+    if not version:
+        raise ValueError(f"{path} is not a file that foerster saved. Try xarray.open_datatree.")
+    raise ValueError(
+        f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade foerster."
+    )
