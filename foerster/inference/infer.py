@@ -8,6 +8,7 @@ from typing import Any
 from foerster.inference.method import Method, Run
 from foerster.inference.monitor import begin_run
 from foerster.inference.nuts import NUTS
+from foerster.model.checks import trace_to_fit
 from foerster.model.trace import as_model
 from foerster.options import choose_seed, require_count
 from foerster.posterior.posterior import Posterior
@@ -36,6 +37,6 @@ def infer(
         require_count("threads", threads)
     run = Run(choose_seed(seed), executor, progress, threads)
     begin_run()
-    posterior = method.fit(as_model(model).trace(), run)
+    posterior = method.fit(trace_to_fit(as_model(model)), run)
     posterior.verdict.warn()
     return posterior

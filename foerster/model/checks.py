@@ -14,7 +14,8 @@ from foerster.engine import graph, rewrite
 from foerster.engine.array import Array
 from foerster.engine.graph import Node
 from foerster.engine.tape import value
-from foerster.model.trace import Lift, Site, Trace, data_behind
+from foerster.model.data import Labels
+from foerster.model.trace import Lift, Model, Site, Trace, data_behind
 
 _HOW_TO_SKIP = (
     "Drop or fill that row. To skip missing outcomes, pass them as a masked array "
@@ -144,6 +145,39 @@ def check_site(trace: Trace, site: Site, lift: Lift) -> None:
             if site.has_gaps:
                 skip = is_missing(array, support.event_ndim)
             Requirement(f"Site {site.name!r}: {subject}", array, support).enforce(lift, skip)
+
+
+def _without_rows(name: str, given: object) -> list[str]:
+    """The names of the arrays and tables in a bound argument that have no rows."""
+    if isinstance(given, (dict, list, tuple)):
+        items = given.items() if isinstance(given, dict) else enumerate(given)
+        return [found for key, x in items for found in _without_rows(f"{name}[{key!r}]", x)]
+    return [name] if isinstance(given, (Array, Labels)) and given.shape[:1] == (0,) else []
+
+
+def _has_outcomes(site: Site) -> bool:
+    if site.value is None or 0 in site.shape:
+        return False
+    leaves = data_behind(site.value.node)
+    return not leaves or any(leaf.size for leaf in leaves)
+
+
+def trace_to_fit(model: Model) -> Trace:
+    """The model's trace. Data without rows are refused, since their posterior is the prior."""
+    empty = [name for item in model.arguments.arguments.items() for name in _without_rows(*item)]
+    if not empty:
+        return model.trace()
+    words = (
+        f"There are no rows in {', '.join(empty[:5])}. Check how the data were read and filtered."
+    )
+    try:
+        trace = model.trace()
+    except (ValueError, TypeError, IndexError) as error:
+        error.add_note(words)
+        raise
+    if not any(map(_has_outcomes, trace.sites.values())):
+        raise ValueError(f"{words} To draw from the prior, use fo.simulate.")
+    return trace
 
 
 def is_missing(x: Any, event_ndim: int) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from foerster.engine.array import Array, as_array
 from foerster.engine.tape import value
-from foerster.model.data import Labels, Table, bind, unshared
+from foerster.model.data import Labels, Table, bind, tidy, unshared
 from foerster.model.trace import Model
 
 Column = Array | Labels
@@ -54,7 +54,7 @@ def with_values(model: Model, values: Mapping[str, np.ndarray]) -> Model:
             return unshared(given)
         if isinstance(given, Labels) and given.categories is not None:
             order = dict.fromkeys([*given.categories, *values[name].ravel().tolist()])
-            return Labels(name, values[name], list(order))
+            return Labels(name, values[name], [x for x in order if x == x], given.is_ordered)
         return bind(name, values[name])
 
     other, bound = copy.copy(model), model.arguments
@@ -70,17 +70,22 @@ def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (np.ma.concatenate if masked else np.concatenate)([first, second])
 
 
-def bind_rows(arguments: Mapping[Any, Any], rows: Any, owner: str = "") -> dict[str, Column]:
+def bind_rows(
+    arguments: Mapping[Any, Any], rows: Mapping[Any, Any], owner: str = ""
+) -> dict[str, Column]:
     """New rows for some arguments, by column. A value without the first axis is a single row."""
     found: dict[str, Column] = {}
-    for key in rows.keys():  # noqa: SIM118  (a Series iterates over its values)
+    for key in rows:
         name, old = f"{owner}[{key!r}]" if owner else key, arguments.get(key)
         if owner and old is None:  # a column that the model never saw
             continue
         if (members := _members(old)) is not None:
-            if not hasattr(rows[key], "keys"):
+            given = rows[key]
+            is_row = hasattr(given, "iloc") and given.ndim == 1
+            given = dict(given) if is_row else _members(bind(name, given)) or given
+            if not isinstance(given, Mapping):
                 raise TypeError(f"Give new rows of {name} as a DataFrame or a dictionary.")
-            found |= bind_rows(members, rows[key], name)
+            found |= bind_rows(members, given, name)
         elif isinstance(old, Column) and old.shape:
             found[name] = _bind_column(name, old, rows[key])
         else:
@@ -105,4 +110,17 @@ def _bind_column(name: str, old: Column, given: Any) -> Column:
             f"A row of {name} has shape {old.shape[1:]}, so its new rows cannot have shape "
             f"{getattr(new, 'shape', 'that varies')}."
         )
-    return as_array(new) if isinstance(old, Array) else new
+    return as_array(new) if isinstance(old, Array) else _spelt_as(old, new)
+
+
+def _spelt_as(old: Labels, new: Column) -> Column:
+    """New labels with the spaces of the old ones, so that they can be looked up among those."""
+    items = raw(new).ravel().tolist()
+    if old.is_ordered and (odd := [x for x in items if x == x and tidy(x) not in old.spellings]):
+        raise ValueError(
+            f"{odd[0]!r} has no place in the order of {old.name}, which is {old.levels}."
+        )
+    if not any(isinstance(x, str) for x in items):
+        return new
+    found = np.fromiter((old.spellings.get(tidy(x), x) for x in items), object, len(items))
+    return Labels(old.name, found.reshape(new.shape))

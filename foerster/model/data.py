@@ -3,13 +3,51 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+import unicodedata
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from foerster.engine.array import Array, as_array, data, with_gaps_as_nan
 from foerster.engine.functions import broadcast_to, stack
+
+_ROW_NAMES = "_row_names"  # where a bound Series keeps an index of text
+
+
+def tidy(label: Any) -> Any:
+    """Text without stray spaces, and with its accents written in one way. Blanks stay."""
+    if not isinstance(label, str):
+        return label
+    return unicodedata.normalize("NFC", " ".join(label.split())) or label
+
+
+def _tidied(raw: np.ndarray) -> np.ndarray:
+    if raw.dtype.kind not in "OU":
+        return raw
+    items = raw.ravel().tolist()
+    changed = {x: tidy(x) for x in set(items) if isinstance(x, str) and tidy(x) != x}
+    if not changed:
+        return raw
+    return np.fromiter((changed.get(x, x) for x in items), object, raw.size).reshape(raw.shape)
+
+
+def refuse_twins(name: str, labels: Collection[Any], others: Collection[Any]) -> None:
+    """Refuse one of `labels` that differs from one of `others` only in case.
+
+    That is a slip in "Aitkin" and a fact in the genotype "Aa", so only the user can tell.
+    """
+    cases: dict[str, list[str]] = {}
+    for other in sorted(x for x in others if isinstance(x, str)):
+        cases.setdefault(other.casefold(), []).append(other)
+    for label in sorted(x for x in labels if isinstance(x, str)):
+        if twins := [x for x in cases.get(label.casefold(), ()) if x != label]:
+            raise ValueError(
+                f"The labels {label!r} and {twins[0]!r} of {name} differ only in case. Write them "
+                "the same way, as by .str.upper(). If they do differ, declare each of them in an "
+                "ordered categorical, or in a polars Enum."
+            )
 
 
 class Labels:
@@ -19,9 +57,15 @@ class Labels:
     __array_priority__ = 5000
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, name: str, raw: np.ndarray, categories: list[Any] | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        raw: np.ndarray,
+        categories: list[Any] | None = None,
+        is_ordered: bool = False,
+    ) -> None:
         self.name, self.raw, self.categories, self.shape = name, raw, categories, raw.shape
-        self.ndim, self.size = raw.ndim, raw.size
+        self.ndim, self.size, self.is_ordered = raw.ndim, raw.size, is_ordered
 
     def __len__(self) -> int:
         return len(self.raw)
@@ -31,7 +75,9 @@ class Labels:
 
     def __getitem__(self, key: Any) -> Any:
         part = self.raw[np.asarray(key) if isinstance(key, Array) else key]
-        return Labels(self.name, part, self.categories) if isinstance(part, np.ndarray) else part
+        if not isinstance(part, np.ndarray):
+            return part
+        return Labels(self.name, part, self.categories, self.is_ordered)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if dtype is not None and np.dtype(dtype).kind in "fiub":
@@ -39,18 +85,52 @@ class Labels:
         return np.array(self.raw, dtype)
 
     def compare(self, how: Callable[[Any, Any], Any], other: Any) -> Array:
-        """True or false for each row, and NaN where its label is missing."""
-        present, ours = self.raw == self.raw, self.raw
-        theirs = np.broadcast_to(
-            np.asarray(other, ours.dtype if ours.dtype.kind == "M" else object), ours.shape
-        )
-        ours, theirs = ours[present], theirs[present]
-        if self.categories is not None and how not in (operator.eq, operator.ne):
-            rank = np.vectorize(self.categories.index, [np.int64])
-            ours, theirs = rank(ours), rank(theirs)
+        """True or false for each row, and NaN where a label is missing."""
+        ours = _tidied(self.raw)
+        theirs = _tidied(np.asarray(other, ours.dtype if ours.dtype.kind == "M" else object))
+        if not self.is_ordered and ours.dtype.kind in "OU":
+            refuse_twins(self.name, set(theirs.ravel().tolist()), set(ours.ravel().tolist()))
+        present = ours == ours
+        if how is not np.isin:
+            theirs = np.broadcast_to(theirs, ours.shape)
+            present &= theirs == theirs
+            theirs = theirs[present]
+        ours = ours[present]
+        if self.categories is not None and how not in (operator.eq, operator.ne, np.isin):
+            ours, theirs = self._ranks(ours), self._ranks(theirs)
         result = np.zeros(self.shape, np.bool_) if present.all() else np.full(self.shape, np.nan)
         result[present] = how(ours, theirs)
         return data(self.name, result)
+
+    @property
+    def levels(self) -> list[Any]:
+        """A categorical's distinct categories, in order."""
+        return list(dict.fromkeys(map(tidy, self.categories or ())))
+
+    def _ranks(self, labels: np.ndarray) -> np.ndarray:
+        rank = {label: place for place, label in enumerate(self.levels)}
+        try:
+            found = [rank[x] if x == x else np.nan for x in labels.ravel().tolist()]
+        except KeyError as label:
+            raise ValueError(
+                f"{label} has no place in the order of {self.name}, which is {list(rank)}."
+            ) from None
+        return np.reshape(found, labels.shape)
+
+    def codes(self) -> Array:
+        """Each row's place among a categorical's categories, and NaN where it is missing."""
+        return data(self.name, self._ranks(_tidied(self.raw)))
+
+    @cached_property
+    def spellings(self) -> dict[Any, Any]:
+        """For each tidy label, one way in which this column writes it."""
+        return {tidy(x): x for x in [*(self.categories or ()), *self.raw.ravel().tolist()]}
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function is np.isin and args[0] is self and len(args) == 2:
+            return self.compare(np.isin, args[1]) != bool(options.get("invert"))
+        types = [kind for kind in types if kind is not Labels]
+        return self.raw.__array_function__(function, types, args, options)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
         # This refuses text by name, and lets a categorical of numbers act as those numbers.
@@ -174,24 +254,68 @@ def _table(name: str, given: Any, keys: list[Any]) -> Table:
     return Table({key: bind(f"{name}[{key!r}]", given[key]) for key in keys}, len(given))
 
 
+def _masked(name: str, given: np.ma.MaskedArray) -> Array | Labels:
+    mask, raw = np.ma.getmaskarray(given).copy(), given.data
+    if raw.dtype.kind not in "fiub":
+        raw = with_gaps_as_nan(np.array(given.tolist(), object))
+    if raw.dtype.kind not in "fiub":
+        return Labels(name, raw)
+    return data(name, raw, mask if mask.any() else None)
+
+
+def _dataset(name: str, given: Any) -> Table:
+    """An xarray Dataset's variables and coordinates, whose axes are then taken by position."""
+    keys, seen = [*given.data_vars, *given.coords], dict[frozenset[Any], Any]()
+    for key in keys:
+        first = seen.setdefault(frozenset(given[key].dims), key)
+        if given[key].dims != given[first].dims:
+            raise ValueError(
+                f"In {name}, {first!r} has the dimensions {given[first].dims} and {key!r} has "
+                f"{given[key].dims}. A model takes axes by position, so transpose one of them."
+            )
+    keys.sort(key=lambda key: not given[key].ndim)  # a table is as long as its first column
+    columns = {key: bind(f"{name}[{key!r}]", given[key]) for key in keys}
+    return Table(columns, len(given[keys[0]]) if keys and given[keys[0]].ndim else 0)
+
+
+def _categorical(name: str, given: Any) -> Array | Labels | None:
+    """A column of categories as its own library means it, or None for any other column."""
+    dtype = getattr(given, "dtype", None)
+    if isinstance(dtype, np.dtype):
+        return None
+    if dtype is not None and hasattr(dtype, "ordered"):  # pandas', which need not be in a Series
+        items, categories, is_ordered = given, list(dtype.categories), bool(dtype.ordered)
+    else:
+        import narwhals as nw  # late, since NumPy's arrays have no need of it
+
+        if (arrow := nw.dependencies.get_pyarrow()) and isinstance(given, arrow.Array):
+            given = arrow.chunked_array([given])
+        series = nw.from_native(given, series_only=True, pass_through=True)
+        if not isinstance(series, nw.Series) or series.dtype not in (nw.Categorical, nw.Enum):
+            return None
+        if series.implementation.is_pandas_like():  # it wraps one of Arrow's dictionaries
+            series = nw.from_native(arrow.chunked_array(given), series_only=True)
+        items, is_ordered = series.to_list(), nw.is_ordered_categorical(series)
+        if isinstance(series.dtype, nw.Enum):
+            categories = list(series.dtype.categories)
+        elif is_ordered:  # narwhals would list Arrow's in the order in which they appear
+            categories = series.to_arrow().dictionary.to_pylist()
+        else:
+            return _column(name, np.array(items, object))
+    raw = np.fromiter((np.nan if x is None else x for x in items), object, len(items))
+    return Labels(name, raw, categories, is_ordered)
+
+
 def bind(name: str, given: Any) -> Any:
     """A copy of one argument, as the model will see it. Anything but an array is left alone."""
     if isinstance(given, (Array, Labels, str, bytes, np.generic)):
         return given
     if isinstance(given, dict):
         return {key: bind(f"{name}[{key!r}]", item) for key, item in given.items()}
-    if isinstance(given, np.ma.MaskedArray):
-        if given.dtype.kind not in "fiub":
-            return _column(name, np.array(given.tolist(), object))
-        mask = np.ma.getmaskarray(given).copy()
-        return data(name, given.data, mask if mask.any() else None)
-    if hasattr(given, "columns") and hasattr(given, "__array__"):
-        return _table(name, given, list(given.columns))
     if isinstance(given, np.ndarray) and given.dtype.names:
         return _table(name, given, list(given.dtype.names))
-    if hasattr(getattr(given, "dtype", None), "categories"):
-        raw = np.fromiter((np.nan if x is None else x for x in given), object, len(given))
-        return Labels(name, raw, list(given.dtype.categories))
+    if isinstance(given, np.ma.MaskedArray):
+        return _masked(name, given)
     if hasattr(given, "_make") and isinstance(given, tuple):
         return given._make(bind(f"{name}.{key}", x) for key, x in given._asdict().items())  # type: ignore[attr-defined]
     if isinstance(given, (list, tuple, range)):
@@ -204,4 +328,29 @@ def bind(name: str, given: Any) -> Any:
         if raw.dtype.kind == "O" and any(callable(x) or isinstance(x, dict) for x in given):
             return [bind(f"{name}[{i}]", item) for i, item in enumerate(given)]
         return _column(name, np.array(given, object) if raw.dtype.kind in "US" else raw)
-    return _column(name, np.asarray(given)) if hasattr(given, "__array__") else given
+    if not hasattr(given, "__array__"):
+        return given
+    if hasattr(given, "data_vars"):
+        return _dataset(name, given)
+    if hasattr(type(given), "dims"):  # xarray wraps an array of another library
+        return bind(name, given.data)
+    if hasattr(given, "columns"):  # Arrow's are the columns themselves, and not their names
+        names = given.column_names if hasattr(type(given), "column_names") else given.columns
+        return _table(name, given, list(names))
+    column = _categorical(name, given)
+    column = _column(name, np.asarray(given)) if column is None else column
+    if hasattr(given, "iloc") and given.index.dtype.kind == "O":
+        vars(column)[_ROW_NAMES] = given.index
+    return column
+
+
+def as_row(name: str, bound: Any) -> Any:
+    """A Series with named entries as a table of one row, and anything else as it is.
+
+    Only its use can tell a row of a DataFrame from a column.
+    """
+    keys = getattr(bound, "__dict__", {}).get(_ROW_NAMES)
+    if keys is None:
+        return bound
+    row = zip(keys, np.asarray(bound))
+    return Table({key: bind(f"{name}[{key!r}]", [item]) for key, item in row}, 1)

@@ -12,7 +12,7 @@ from foerster.engine.array import Array, as_array
 from foerster.engine.graph import Node
 from foerster.engine.memory import LARGE
 from foerster.engine.tape import value
-from foerster.model.data import Labels, bind
+from foerster.model.data import Labels, bind, refuse_twins, tidy
 from foerster.model.trace import current, data_behind
 
 
@@ -61,6 +61,16 @@ def _encode(name: str, raw: np.ndarray, order: list[Any] | None) -> tuple[list[A
     place = {label: code for code, label in enumerate(levels)}
     codes = np.fromiter(map(place.__getitem__, items), np.int64, len(items))
     return [_plain(label) for label in levels], codes.reshape(raw.shape)
+
+
+def _merge(levels: list[Any], codes: np.ndarray, keep_order: bool) -> tuple[list[Any], np.ndarray]:
+    """The same, with labels that differ only in stray spaces made one."""
+    tidied = list(map(tidy, levels))
+    if tidied == levels:
+        return levels, codes
+    distinct = list(dict.fromkeys(tidied)) if keep_order else sorted(set(tidied))
+    place = {label: code for code, label in enumerate(distinct)}
+    return distinct, np.array([place[label] for label in tidied], codes.dtype)[codes]
 
 
 class Groups(Array):
@@ -170,8 +180,12 @@ def groups(labels: Any) -> Groups:
 
     As the `shape` of a latent, the result gives one element per distinct label, named in summaries.
     As an index, it gives one element per row. Labels are sorted, and a categorical keeps its order.
+    Stray spaces are ignored. Labels that differ only in case are refused, unless an ordered
+    categorical declares them.
     """
     trace, labels = current("fo.groups"), bind("the labels", labels)
+    if isinstance(labels, (str, date, np.datetime64)):  # of a single row
+        labels = bind("the label", [labels])
     if isinstance(labels, Groups):
         return labels
     if isinstance(labels, Labels):
@@ -183,6 +197,10 @@ def groups(labels: Any) -> Groups:
     else:
         raise TypeError(f"fo.groups needs one label per row, not {labels!r}.")
     earlier = trace.fitted.groups[len(trace.groups) :] if trace.fitted else []
-    found = Groups(name, *_encode(name, raw, order), earlier[0] if earlier else None)
+    fitted = earlier[0] if earlier else None
+    levels, codes = _merge(*_encode(name, raw, order), keep_order=order is not None)
+    if not (isinstance(labels, Labels) and labels.is_ordered):
+        refuse_twins(name, set(levels).difference(() if fitted is None else fitted.levels), levels)
+    found = Groups(name, levels, codes, fitted)
     trace.groups.append(found)
     return found

@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 from foerster.dist.base import Distribution
+from foerster.dist.discrete import Categorical, OrderedLogistic
 from foerster.engine import graph
 from foerster.engine.array import Array, as_array, as_shape
 from foerster.engine.graph import Shape
 from foerster.engine.memory import require_memory
 from foerster.engine.tape import value as value_of
 from foerster.model.checks import check_site
-from foerster.model.data import bind
+from foerster.model.data import Labels, bind
 from foerster.model.groups import Groups
 from foerster.model.trace import Site, Trace, current, site_name
 
@@ -103,18 +104,35 @@ def sample(name: Any, d: Any, shape: Any = None, *, init: Any = None, proposal: 
     return record(trace, Site(name, "latent", result, d, init=init, proposal=proposal))
 
 
+def _outcome(name: str, d: Any, given: Any) -> Any:
+    """An ordered categorical as the classes 0, 1, … of `d`, and anything else as it is."""
+    if not (isinstance(given, Labels) and isinstance(d, (Categorical, OrderedLogistic))):
+        return given
+    classes = int(d.support.high) + 1
+    if given.is_ordered and len(given.levels) == classes:
+        return given.codes()
+    if any(isinstance(label, str) for label in given.raw.flat):
+        has = f"the categories {given.levels}" if given.is_ordered else "no stated order"
+        raise ValueError(
+            f"Site {name!r} has {classes} classes, and {given.name} has {has}. Pass an ordered "
+            "categorical with a category for each class, or the classes' numbers from 0."
+        )
+    return given
+
+
 def observe(name: Any, d: Any, value: Any = None, *, shape: Any = None) -> Any:
     """Data that follow `d`. It returns the value, observed or simulated.
 
     A masked array skips its missing outcomes. `None` is for simulation and prediction; the outcome
-    then has the distribution's shape, or `shape` if that is given.
+    then has the distribution's shape, or `shape` if that is given. Under `OrderedLogistic` or
+    `Categorical`, an ordered categorical stands for the classes 0, 1, … in its own order.
     """
     trace, name = current("fo.observe"), site_name(name)
     if value is None:
         d, result = _blank(name, d, shape, "the outcome")
         return record(trace, Site(name, "observed", result, d))
     has_latents = isinstance(value, (list, tuple)) and any(isinstance(x, Array) for x in value)
-    value = as_array(value if has_latents else bind(name, value))
+    value = as_array(value if has_latents else _outcome(name, d, bind(name, value)))
     value = value.like(value.node, value.axes)
     if shape is not None and (wanted := _blank(name, d, shape, "it")[1].shape) != value.shape:
         raise ValueError(f"Site {name!r}: the outcome has shape {value.shape}, not {wanted}.")

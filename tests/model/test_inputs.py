@@ -415,7 +415,7 @@ def test_refused_before_sampling(model, message):
         fo.infer(model)
 
 
-@pytest.mark.parametrize("fitted, new", [("a", "A"), ("st louis", "st louis "), (1, "1")])
+@pytest.mark.parametrize("fitted, new", [("a", "A"), ("st louis", "stlouis"), (1, "1")])
 def test_a_label_that_is_nearly_a_fitted_one_is_refused(fitted, new):
     with pytest.raises(ValueError, match=f"{re.escape(repr(new))}.*{fitted!r}"):
         grouped([new]).trace(grouped([fitted], [0.0]).trace())
