@@ -173,8 +173,7 @@ def trace_to_fit(model: Model) -> Trace:
     try:
         trace = model.trace()
     except (ValueError, TypeError, IndexError) as error:
-        error.add_note(words)
-        raise
+        raise ValueError(f"{words} The model failed with: {error}") from error
     if not any(map(_has_outcomes, trace.sites.values())):
         raise ValueError(f"{words} To draw from the prior, use fo.simulate.")
     return trace

@@ -13,6 +13,7 @@ import numpy as np
 from foerster.engine.array import Array, as_array, data, with_gaps_as_nan
 from foerster.engine.functions import broadcast_to, stack
 
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff"))  # a space of no width, and a byte order mark
 _ROW_NAMES = "_row_names"  # where a bound Series keeps an index of text
 
 
@@ -20,7 +21,7 @@ def tidy(label: Any) -> Any:
     """Text without stray spaces, and with its accents written in one way. Blanks stay."""
     if not isinstance(label, str):
         return label
-    return unicodedata.normalize("NFC", " ".join(label.split())) or label
+    return unicodedata.normalize("NFC", " ".join(label.translate(_INVISIBLE).split())) or label
 
 
 def _tidied(raw: np.ndarray) -> np.ndarray:
@@ -33,20 +34,25 @@ def _tidied(raw: np.ndarray) -> np.ndarray:
     return np.fromiter((changed.get(x, x) for x in items), object, raw.size).reshape(raw.shape)
 
 
+def folded(label: str) -> str:
+    """Text without its case, the width of its letters, or a final full stop."""
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+
+
 def refuse_twins(name: str, labels: Collection[Any], others: Collection[Any]) -> None:
-    """Refuse one of `labels` that differs from one of `others` only in case.
+    """Refuse one of `labels` that differs from one of `others` only in what `folded` drops.
 
     That is a slip in "Aitkin" and a fact in the genotype "Aa", so only the user can tell.
     """
     cases: dict[str, list[str]] = {}
     for other in sorted(x for x in others if isinstance(x, str)):
-        cases.setdefault(other.casefold(), []).append(other)
+        cases.setdefault(folded(other), []).append(other)
     for label in sorted(x for x in labels if isinstance(x, str)):
-        if twins := [x for x in cases.get(label.casefold(), ()) if x != label]:
+        if twins := [x for x in cases.get(folded(label), ()) if x != label]:
             raise ValueError(
-                f"The labels {label!r} and {twins[0]!r} of {name} differ only in case. Write them "
-                "the same way, as by .str.upper(). If they do differ, declare each of them in an "
-                "ordered categorical, or in a polars Enum."
+                f"The labels {label!r} and {twins[0]!r} of {name} differ only in case, or in how "
+                "they are typed. Write them the same way, as by .str.upper(). If they do differ, "
+                "declare each of them in an ordered categorical, or in a polars Enum."
             )
 
 

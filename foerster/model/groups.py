@@ -12,7 +12,7 @@ from foerster.engine.array import Array, as_array
 from foerster.engine.graph import Node
 from foerster.engine.memory import LARGE
 from foerster.engine.tape import value
-from foerster.model.data import Labels, bind, refuse_twins, tidy
+from foerster.model.data import Labels, bind, folded, refuse_twins, tidy
 from foerster.model.trace import current, data_behind
 
 
@@ -29,7 +29,7 @@ def _plain(label: Any) -> Any:
 
 
 def _loosely(label: Any) -> str:
-    text = "".join(str(label).split()).casefold()
+    text = folded("".join(str(label).split()))
     try:
         return repr(float(text))
     except ValueError:
@@ -75,6 +75,8 @@ def _merge(levels: list[Any], codes: np.ndarray, keep_order: bool) -> tuple[list
 
 class Groups(Array):
     """Each row's group, as a number. `levels` are the labels, fitted ones first at prediction."""
+
+    written: list[Any]  # the labels with any stray spaces, by which a saved run knows them
 
     def __init__(self, name: str, levels: list[Any], codes: np.ndarray, fitted: Groups | None):
         self.name, self.levels, self.fitted = name, levels, fitted
@@ -198,9 +200,11 @@ def groups(labels: Any) -> Groups:
         raise TypeError(f"fo.groups needs one label per row, not {labels!r}.")
     earlier = trace.fitted.groups[len(trace.groups) :] if trace.fitted else []
     fitted = earlier[0] if earlier else None
-    levels, codes = _merge(*_encode(name, raw, order), keep_order=order is not None)
+    written, codes = _encode(name, raw, order)
+    levels, codes = _merge(written, codes, keep_order=order is not None)
     if not (isinstance(labels, Labels) and labels.is_ordered):
         refuse_twins(name, set(levels).difference(() if fitted is None else fitted.levels), levels)
     found = Groups(name, levels, codes, fitted)
+    found.written = written if fitted is None else found.levels
     trace.groups.append(found)
     return found

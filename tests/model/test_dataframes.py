@@ -115,7 +115,14 @@ def test_stray_spaces_make_no_other_label(hold):
 
 
 def test_inner_spaces_and_accents_make_no_other_label():
-    labels = ["St  Louis", "St Louis", "St\xa0Louis", "Bele\u0301n", "Bel\xe9n", "Bel\xe9n"]
+    labels = [
+        "St  Louis",
+        "St Louis",
+        "\ufeffSt\xa0Louis\u200b",
+        "Bele\u0301n",
+        "Bel\xe9n",
+        "Bel\xe9n",
+    ]
     assert grouped(labels, Y).trace().groups[0].levels == ["Bel\xe9n", "St Louis"]
 
 
@@ -152,6 +159,14 @@ def test_pushes_of_any_table_with_stray_spaces(hold):
 def test_labels_that_differ_only_in_case_are_both_named(how, labels):
     with pytest.raises(ValueError, match=r"'AITKIN' and 'Aitkin'.*only in case"):
         computed(how, labels)
+
+
+@pytest.mark.parametrize("twin", ["AB.", "\uff21\uff22"])
+def test_a_full_stop_or_wide_letters_count_as_case_does(twin):
+    with pytest.raises(ValueError, match="how they are typed"):
+        grouped(["AB", twin]).trace()
+    with pytest.raises(ValueError, match="was not fitted"):
+        grouped([twin]).trace(grouped(["AB"]).trace())
 
 
 @each("hold", ORDERED)
@@ -293,7 +308,7 @@ def rows_in_a_loop(a, v, y):
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_data_without_rows_are_refused(model):
-    with pytest.raises((ValueError, TypeError), match="no rows in"):
+    with pytest.raises(ValueError, match="no rows in"):
         fo.infer(model)
 
 
