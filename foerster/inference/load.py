@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import foerster
-from foerster.inference.stream import Stream, resume
+from foerster.inference.stream import Stream, resume, witness
 from foerster.model.series import Series
 from foerster.model.trace import Trace, as_model
 from foerster.posterior.carried import renaming
@@ -68,7 +68,7 @@ def _stream(saved: Record, model: object) -> Stream:
     model, method = as_model(model), saved["method"]
     if not all(part["is_whole"] for part in method["parts"].values()):
         method = method | {"parts": {}, "is_whole": True}  # a path serves only for the first fit
-    _require_same(saved["fingerprint"], model.trace(), has_chains=False)
+    _require_same(saved["fingerprint"], witness(model, saved["first_rows"]), has_chains=False)
     if format1.made(saved["fingerprint"]):
         saved["state"] = partial(format1.stream_state, saved.copy(), _method(method))
     return resume(saved, model, _method(method))

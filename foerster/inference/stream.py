@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from foerster.model.trace import Model, Site, Trace, as_model
 from foerster.options import choose_seed
 from foerster.posterior.carried import renaming, signatures
 from foerster.posterior.filtered import history_table
-from foerster.posterior.fingerprint import Fingerprint, differences, fingerprint
+from foerster.posterior.fingerprint import Fingerprint, compare, fingerprint
 from foerster.posterior.particles import PAST, ParticlePosterior
 from foerster.posterior.posterior import Posterior, tabulate, variables_of
 from foerster.posterior.verdict import InferenceWarning, Verdict
@@ -30,11 +29,23 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _DEFAULT = ParticleFilter()
+_FIRST_ROWS = 16  # more than most models lose to their lags
 _ROWS_AT_ONCE = 1024  # Ctrl-C is seen between calls of the kernel
 
 
 def _values(model: Model) -> dict[str, np.ndarray]:
     return {name: raw(x) for name, x in columns_of(model.arguments.arguments).items()}
+
+
+def _appended(old: dict[str, np.ndarray], new: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return old | {name: joined(old.get(name, x[:0]), x) for name, x in new.items()}
+
+
+def witness(model: Model, first_rows: dict[str, np.ndarray]) -> Trace:
+    """The trace that a stream's fingerprint is of: the model's rows, and any first ones pushed."""
+    if not first_rows:
+        return model.trace()
+    return with_values(model, _appended(_values(model), first_rows)).trace()
 
 
 def _lengths(trace: Trace | None) -> list[dict[str, int]]:
@@ -66,6 +77,10 @@ class Stream:
         """`trace` is of the rows that the stream begins on, and `model` may hold more."""
         self.model, self.method, self.seed, self.pushed = model, method, seed, 0
         self._trace = trace
+        # A site without rows shows nothing of its density, so a few join the fingerprint.
+        self._is_blank = any(0 in site.shape for site in trace.sites.values())
+        self._first_rows: dict[str, np.ndarray] = {}
+        self._fingerprint: Fingerprint | None = None
 
     def push(self, /, **rows: Any) -> None:
         """Take new rows of the model's own arguments, by name: one value each, or several.
@@ -83,6 +98,9 @@ class Stream:
             raise ValueError(f"None of these columns is the model's: {list(_values(self.model))}.")
         if count := len(next(iter(new.values()))):
             self._take(new)
+            if self._is_blank and self.pushed < _FIRST_ROWS:
+                rows = {name: raw(x)[: _FIRST_ROWS - self.pushed] for name, x in new.items()}
+                self._first_rows, self._fingerprint = _appended(self._first_rows, rows), None
             self.pushed += count
 
     def posterior(self) -> Posterior:
@@ -107,18 +125,17 @@ class Stream:
         """
         from foerster.storage.save import save_stream
 
+        if self._fingerprint is None:
+            self._fingerprint = fingerprint(witness(self.model, self._first_rows))
         record = {
             "seed": self.seed,
             "pushed": self.pushed,
             "fingerprint": self._fingerprint,
+            "first_rows": self._first_rows,
             "lengths": _lengths(self._trace),
             "state": self._state(),
         }
         save_stream(self.method, record, path)
-
-    @cached_property
-    def _fingerprint(self) -> Fingerprint:
-        return fingerprint(self.model.trace(), lasting=True)
 
     def __repr__(self) -> str:
         run = f"{type(self.method).__name__}, {self.method.particles:,} particles, seed {self.seed}"
@@ -254,10 +271,9 @@ class _Batching(Stream):
         return self._rows
 
     def _state(self) -> dict[str, Any]:
-        post, values = self._post, _values(self._post.trace.model)
+        post = self._post
         return {
-            "values": {name: np.ma.getdata(x) for name, x in values.items()},
-            "masks": {name: np.ma.getmaskarray(x) for name, x in values.items()},
+            "values": _values(post.trace.model),
             "draws": {name: post[name] for name in post.layout},
             "variables": variables_of(post),
             "stats": post.stats,
@@ -266,10 +282,7 @@ class _Batching(Stream):
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
-        masks = {name: x for name, x in state["masks"].items() if x.any()}
-        values = state["values"]
-        values = values | {name: np.ma.array(values[name], mask=x) for name, x in masks.items()}
-        trace = with_values(self.model, values).trace(fitted=self._trace)
+        trace = with_values(self.model, state["values"]).trace(fitted=self._trace)
         table, layout = tabulate(state, trace)
         parts = table, layout, state["stats"], self.method, self.seed, trace
         record = state["record"]
@@ -306,7 +319,7 @@ def _fitted_trace(model: Model, start: Any) -> Trace:
         )
     fitted = start.fitted("start=")
     trace = _trace_of_first_rows(model, _lengths(fitted))
-    if faults := differences(fingerprint(fitted), trace):
+    if faults := compare(fitted, trace):
         raise ValueError(
             "start= needs the model that was fitted, on the fitted rows and then any new ones: "
             f"{'; '.join(faults[:5])}."
@@ -346,5 +359,5 @@ def resume(record: dict[str, Any], model: Model, method: Method) -> Stream:
     trace, state = _trace_of_first_rows(model, record["lengths"]), record["state"]
     live = _kind(method)(model, trace, method, record["seed"])
     live._restore(state(trace) if callable(state) else state)
-    live.pushed = record["pushed"]
+    live.pushed, live._first_rows = record["pushed"], record["first_rows"]
     return live

@@ -105,9 +105,9 @@ def _arguments(name: str, given: object) -> Iterator[tuple[str, np.ndarray]]:
         yield f"argument {name}", np.array(given)
 
 
-def data_of(trace: Trace, arguments: bool = True) -> dict[str, np.ndarray]:
+def data_of(trace: Trace) -> dict[str, np.ndarray]:
     """The values of each argument, and the labels of each set of groups."""
-    given = trace.model.arguments.arguments.items() if arguments else ()
+    given = trace.model.arguments.arguments.items()
     return dict(pair for x in given for pair in _arguments(*x)) | {
         f"order of labels in fo.groups call {place}": np.fromiter(groups.levels, object)
         for place, groups in enumerate(trace.groups, 1)
@@ -268,7 +268,7 @@ def _excess(stored: dict[str, Any], numbers: np.ndarray) -> np.ndarray | float:
     sums, tolerance = _block_sums(numbers), TOLERANCE * math.sqrt(_width(numbers.shape[1]))
     if sums.shape != np.shape(stored["sums"]):
         return math.inf
-    return np.abs(sums - stored["sums"]) - tolerance - stored.get("allowance", 0.0)
+    return np.abs(sums - stored["sums"]) - tolerance - stored["allowance"]
 
 
 # The whole
@@ -288,38 +288,57 @@ def other_structure(stored: dict[str, str], trace: Trace) -> list[str]:
     ]
 
 
-def fingerprint(
-    trace: Trace, draws: np.ndarray | None = None, *, data: bool = True, lasting: bool = False
-) -> Fingerprint:
-    """What `differences` needs. `draws` are rows of latents at which the model surely runs.
-
-    Without `data` it leaves out the arguments. A `lasting` one records the rounding errors of its
-    formulas, which a later and more accurate release could not find out.
-    """
-    latents = [site.name for site in trace.with_role("latent")]
-    formulas = Formulas(trace, latents)
-    if draws is None and formulas.row.size:
+def _points(trace: Trace, draws: np.ndarray | None) -> tuple[list[str], np.ndarray]:
+    """The latents' names, and two rows of their values: from `draws`, or else near the centre."""
+    latents = list(trace.with_role("latent"))
+    size = sum(math.prod(site.shape) for site in latents)
+    if draws is None and size:
         joint = Joint(trace)
         thetas = scattered(POINTS * joint.dimension).reshape(POINTS, -1) - 0.5
         place_inits = joint.init_tape()
         draws = joint.values_tape().map(place_inits.map(thetas) if place_inits else thetas)
-    points = np.empty((POINTS, 0)) if draws is None else draws[[0, -1], : formulas.row.size]
+    points = np.empty((POINTS, 0)) if draws is None else draws[[0, -1], :size]
+    return [site.name for site in latents], points
+
+
+def fingerprint(trace: Trace, draws: np.ndarray | None = None) -> Fingerprint:
+    """What `differences` needs. `draws` are rows of latents at which the model surely runs.
+
+    It records each formula's rounding error, which a more accurate release could not find out.
+    """
+    latents, points = _points(trace, draws)
+    formulas = Formulas(trace, latents)
     found = formulas.at(points)
-    readings = {key: _reading(x) for key, x in found.items()}
-    for key, x in _allowances(formulas, points, found).items() if lasting else ():
-        readings[key]["allowance"] = x.tolist()
+    allowed = _allowances(formulas, points, found)
     return {
         "structure": structure(trace),
-        "data": {key: summarise(x) for key, x in data_of(trace, data).items()},
+        "data": {key: summarise(x) for key, x in data_of(trace).items()},
         "latents": latents,
         "points": points,
-        "readings": readings,
+        "readings": {k: _reading(x) | {"allowance": allowed[k].tolist()} for k, x in found.items()},
     }
+
+
+def compare(fitted: Trace, trace: Trace, draws: np.ndarray | None = None) -> list[str]:
+    """How a trace differs from another at hand. If the two are equal, that takes no fingerprint."""
+    then, now = data_of(fitted), data_of(trace)
+    has_data = then.keys() == now.keys() and all(_same(then[key], now[key]) for key in then)
+    if has_data and structure(fitted) == structure(trace):
+        latents, points = _points(fitted, draws)
+        first, second = (Formulas(x, latents).at(points) for x in (fitted, trace))
+        if all(_same(first[key], second[key]) for key in first):
+            return []
+    return differences(fingerprint(fitted, draws), trace)
+
+
+def _same(first: np.ndarray, second: np.ndarray) -> bool:
+    are_numbers = first.dtype.kind == second.dtype.kind == "f"
+    return first is second or np.array_equal(first, second, equal_nan=are_numbers)
 
 
 def differences(stored: Fingerprint, trace: Trace) -> list[str]:
     """How a trace's data and sites differ from those of a fingerprint."""
-    data = data_of(trace, any(key.startswith("argument") for key in stored["data"]))
+    data = data_of(trace)
     shared = [key for key in stored["data"] if key in data]
     faults = [x for key in shared for x in other_data(key, stored["data"][key], data[key])]
     if faults := faults + other_structure(stored["structure"], trace):

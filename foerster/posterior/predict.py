@@ -19,7 +19,7 @@ from foerster.model.data import Labels, Table, bind
 from foerster.model.trace import Model, Site, Trace, as_model, site_name
 from foerster.model.unfold import Unfolding
 from foerster.options import choose_seed, require_count
-from foerster.posterior.fingerprint import differences, fingerprint
+from foerster.posterior.fingerprint import compare
 from foerster.posterior.new_rows import require_separate_rows
 from foerster.posterior.pointwise import fitted_latents, map_draws
 from foerster.posterior.unseen import require_populations, unseen_axes
@@ -145,7 +145,7 @@ def _require_same_function(model: Model, fitted: Trace, draws: np.ndarray) -> No
             "Predict with the same function, called on the new data."
         )
     again = Model(model.function, fitted.model.arguments).trace()
-    if faults := differences(fingerprint(fitted, draws, data=False), again):
+    if faults := compare(fitted, again, draws):
         raise ValueError(
             f"The function {model.name!r}, or a value that it reads from outside, has changed "
             f"since the fit: {'; '.join(faults[:5])}. Restore it or fit afresh. Data that differ "

@@ -50,11 +50,14 @@ _TOTALS = (
 )  # fmt: skip
 _PER_STEP, _PER_VALUE, _RESAMPLED = 3, 5, 2  # of the columns in a stage's history
 _TOLERANCE_OF_DATA = 1e-12  # of a site's sum, where that must vouch for data whose hash differs
+_ULPS = 2.0**-49  # the relative rounding of a few log factorials and of what cancelled them
 _REPLAYED = 32  # steps of a scan, by which its states are told apart
 _SLACK = 6  # how many more derived rows than today's a stage is taken to have had at most
+_MOST_LAYOUTS = 30  # beyond which a stage that leads to no scan is taken to be as it is today
 _MOST_STATES = 5  # whose every order is tried
 _MARGIN = 0.02  # of unexplained variance, by which the best reading of a store must beat the next
 _CLEARLY = 4.0  # times another's misfit; and, in squared sds, the shift that later data may give
+_FAR = 20  # squared sds, a misfit that rules a reading out whatever it explains
 _SAMPLE, _COMPARED = 2000, 32  # particles for a regression, and for a test of equality
 _MOST_PRODUCTS = 8  # values whose products join that regression
 
@@ -108,7 +111,7 @@ def read(file: h5py.File) -> Record:
         return saved | {"kind": kind, "draws": draws, "chains": saved["states"]}
     options = {key: x for key, x in saved["options"].items() if key != "path"}
     method = {"name": saved["method"], "options": options, "parts": {}, "is_whole": True}
-    return saved | {"kind": kind, "method": method}
+    return saved | {"kind": kind, "method": method, "first_rows": {}}
 
 
 # The fingerprint
@@ -140,13 +143,24 @@ def _score(at: Unfolding, site: Site, x: Array | None, rounded: bool) -> dict[st
     return record
 
 
-def _factorials(at: Unfolding, site: Site, x: Array | None) -> dict[str, Any]:
-    """The size of the log factorials that cancelled in a count's density, and of their rounding."""
-    record = _score(at, site, x, rounded=False)
-    size = 0.0
-    if site.role != "factor" and site.dist.support.discrete:
-        size = np.abs(record["value"]) * np.log1p(np.abs(record["value"])) * 2.0**-49
-    return {key: y for key, y in record.items() if key == "value"} | {"size": size}
+def _with_rounded_tails(formula: Node) -> Node:
+    """The formula with each chance taken as 1 - (1 - chance), as where a model wrote 1 - ndtr."""
+    rounded: dict[Node, Node] = {}
+    for node in graph.order([formula], graph.is_known):
+        if node.op in ("log", "log_ndtr", "softplus") and not node.known:
+            sign = -1.0 if node.op == "softplus" else 1.0
+            chance = Node("exp", (node * sign,), node.shape)
+            rounded[node] = graph.apply("log", 1.0 - (1.0 - chance)) * sign
+    return rewrite.substitute([formula], rounded)[0]
+
+
+def _log_factorials(formula: Node) -> Node:
+    """The total size of the log factorials in a formula. Their rounding once reached its value."""
+    nodes = [x for x in graph.order([formula]) if x.op in ("gammaln", "log_rising") and x.size]
+    sizes = [
+        graph.sum_all(graph.apply("absolute", x)) * max(formula.size / x.size, 1) for x in nodes
+    ]
+    return graph.pack([graph.add_all(sizes)])
 
 
 def _weighted(numbers: np.ndarray) -> np.ndarray:
@@ -155,20 +169,25 @@ def _weighted(numbers: np.ndarray) -> np.ndarray:
 
 
 def _changed(stored: Fingerprint, trace: Trace, data_moved: bool) -> list[str]:
-    """The formulas whose sums are not the stored ones, with chances rounded or exact."""
+    """The formulas whose sums are not the stored ones, however their chances were rounded."""
     latents, points = [x.name for x in trace.with_role("latent")], stored["points"]
-    tolerance, keys = (
-        _TOLERANCE_OF_DATA if data_moved else today.TOLERANCE,
-        list(stored["readings"]),
-    )
-    sizes = Formulas(trace, latents, _factorials).at(points)
-    for rounded in (False, True):
-        formulas, excess = Formulas(trace, latents, partial(_score, rounded=rounded)), {}
-        found = formulas.at(points)
+    tolerance = _TOLERANCE_OF_DATA if data_moved else today.TOLERANCE
+    keys = list(stored["readings"])
+    for rounded in ("nothing", "p", "tails"):
+        formulas = Formulas(trace, latents, partial(_score, rounded=rounded == "p"))
+        nodes = [formulas.nodes[key] for key in keys]
+        formulas.nodes = dict(
+            zip(keys, map(_with_rounded_tails, nodes) if rounded == "tails" else nodes)
+        )
+        found, factorials = (
+            formulas.at(points),
+            formulas.at(points, list(map(_log_factorials, nodes))),
+        )
+        excess = {}
         for key in keys:
             sums, size = np.array(stored["readings"][key])
-            slack = _weighted(sizes[key]) if key.startswith("density") else 0.0
-            excess[key] = np.abs(_weighted(found[key]) - sums) - tolerance * (1 + size) - slack
+            slack = tolerance * (1 + size) + _ULPS * _weighted(factorials[key])
+            excess[key] = np.abs(_weighted(found[key]) - sums) - slack
         if keys := [key for key in keys if (excess[key] > 0).any()]:
             moves = formulas.errors(points, data_moved)
             keys = [x for x in keys if (excess[x] > today.allowance(_weighted(moves[x]))).any()]
@@ -233,12 +252,13 @@ def _summaries(log: np.ndarray, watched: list[Node]) -> dict[Node, np.ndarray]:
 def _misfit(first: np.ndarray, second: np.ndarray, is_same_law: bool = True) -> float:
     """How far apart two sets of means and sds are, in squared sds, summed over elements.
 
-    Unless both are of one law, later data may have narrowed one and shifted it a little.
+    Unless both are of one law, later data may have narrowed the first and shifted it a little.
     """
     (mean, sd), (other_mean, other_sd) = (np.moveaxis(x[..., :2], -1, 0) for x in (first, second))
     with np.errstate(all="ignore"):
         squares = np.nan_to_num((mean - other_mean) ** 2 / (sd**2 + other_sd**2))
-        squares += np.nan_to_num(np.log(sd / other_sd) ** 2) if is_same_law else -_CLEARLY
+        widening = np.nan_to_num(np.log(sd / other_sd))
+        squares += widening**2 if is_same_law else widening.clip(0) ** 2 - _CLEARLY
     return float(squares.clip(0, _CLEARLY**4).mean(axis=0).sum())
 
 
@@ -280,10 +300,9 @@ class _History:
                 replay.run(index, stage.data()[: _REPLAYED if is_cut else None])
         return [stage["rows"] for stage in replay.history()]
 
-    def plausible(self, readings: list[Values]) -> list[Values]:
-        """All but those whose values lie clearly further from where a filter last saw them."""
-        if len(readings) < 2:
-            return readings
+    @cached_property
+    def _seen(self) -> dict[Node, np.ndarray]:
+        """The mean and sd that a filter last saw each value have."""
         seen, program = dict[Node, np.ndarray](), self.particles.program
         for index, stage in enumerate(program.stages[: self.last + 1]):
             for state, start in stage.scan.starts.items() if stage.scan else ():
@@ -296,15 +315,15 @@ class _History:
                 seen |= _summaries(self.logs[index][-1:], self.watched[index])
             elif self.from_fit and len(again := self._replayed[index]):
                 seen |= _summaries(again[-1:], [x.node for x in stage.watched.values()])
-        latest = [] if len(self.logs[self.last]) else self.watched[self.last]
+        return seen
 
-        def misfit(node: Node, rows: np.ndarray) -> float:
-            moments = np.stack([rows.mean(1), rows.std(1)], axis=1)[None]
-            return _misfit(moments, seen[node], node in latest) if node in seen else 0.0
-
-        return _not_clearly_worse(
-            readings, [sum(itertools.starmap(misfit, x.items())) for x in readings]
-        )
+    def misfit(self, values: Values) -> float:
+        """How far these values lie from where they were last seen."""
+        latest, total = [] if len(self.logs[self.last]) else self.watched[self.last], 0.0
+        for node in filter(self._seen.__contains__, values):
+            moments = np.stack([values[node].mean(1), values[node].std(1)], axis=1)
+            total += _misfit(moments[None], self._seen[node], node in latest)
+        return total
 
     def in_todays_order(self) -> list[Record]:
         history, stages = self.particles.history(), self.particles.program.stages
@@ -370,12 +389,21 @@ class _Store:
         kept = [*program.carried.values(), *(x.node for x in program.held.values())]
         self.ends |= dict.fromkeys(kept, len(self.stages))
         self.updated = {x for stage in self.stages for x in stage.updates}
+        self.has_moved = history.from_fit or len(history.logs[self.last]) > 0
+        if not self.has_moved:  # the last scan's states are still as the stage before made them
+            self.written |= dict.fromkeys(
+                self.starts.keys() & self.stages[self.last].updates, self.last - 1
+            )
         self.continuous = {
             x.result.node
             for x in program.trace.with_role("latent")
             if not (x.dist.support.discrete or x.dist.support.event_ndim)
         }
-        self.anchors = self._anchors()
+        self.height, self.anchors = len(store), self._anchors()
+        if self.carried and not program.carried:
+            # Long after its last scan a filter keeps no latents, and so it kept only what they
+            # gave. Their first rows may linger, and the lineage says which particle has which.
+            self.store = np.vstack([store, store[:, store[3].astype(np.intp)]])
         self._tapes: dict[tuple[Node, ...], Tape] = {}
 
     def _latents(self, stage: Stage) -> list[Node]:
@@ -403,13 +431,15 @@ class _Store:
             is_unsure = end <= reader < self.last and node not in self.updated
             ends = (reader, reader - 1) if is_unsure and len(layouts) <= 2**_SLACK else (end,)
             layouts = [one.add(node, node.size, end) for one in layouts for end in ends]
-            layouts = [x for x in layouts if x.height <= len(self.store)]
+            layouts = [x for x in layouts if x.height <= self.height]
             if node in self.anchors:
                 places = np.arange(node.size)
                 layouts = [x for x in layouts if self.anchors[node][places, x.values[-1][1]].all()]
         return layouts
 
-    def _derived(self, index: int, named: list[Node]) -> Iterator[tuple[Sizes, Sizes]]:
+    def _derived(
+        self, index: int, named: list[Node], is_crowded: bool
+    ) -> Iterator[tuple[Sizes, Sizes]]:
         """The sizes and ends that derived values may have had, before the states and after them."""
         following, end = self.stages[index + 1], index + 1
         derived = [x for x in self.stages[index].outputs if x not in named]
@@ -422,8 +452,11 @@ class _Store:
         if end == self.last:
             unread = sum(x.size for x in derived if x not in following.inputs)
             more = {*range(_SLACK), *range(max(unread - _SLACK, 0), unread + _SLACK)}
-            counts = itertools.product(range(len(self.store)), sorted(more))
+            counts = itertools.product(range(self.height), sorted(more))
             yield from (([(n, end)], [(k, end)]) for n, k in counts)
+            return
+        if is_crowded and not following.scan:  # as in a long plain loop, whose turns are alike
+            yield [(x.size, self.ends[x]) for x in derived], []
             return
         for count in range(most + 1 if following.scan else most - _SLACK + 1):
             for cut in range(count + 1) if early else ():
@@ -441,7 +474,9 @@ class _Store:
         )
         return [(list(x), x == usual) for x in every if [y for y in x if y in known] == known]
 
-    def _grown(self, layout: _Layout, index: int) -> Iterator[tuple[_Layout, bool]]:
+    def _grown(
+        self, layout: _Layout, index: int, is_crowded: bool
+    ) -> Iterator[tuple[_Layout, bool]]:
         """Each layout that a stage may have left, and whether its states are in the usual order."""
         stage, scan = self.stages[index], self.stages[index + 1].scan
         if stage.scan:
@@ -451,7 +486,7 @@ class _Store:
         latents = self._latents(stage)
         states = [x for x in scan.starts if x in self.updated] if scan else []
         orders, firsts = self._orders(states, index + 1), self._place(layout, latents)
-        for early, late in self._derived(index, [*latents, *states]):
+        for early, late in self._derived(index, [*latents, *states], is_crowded):
             for first, (order, is_usual) in itertools.product(firsts, orders):
                 for one in self._place(_with_derived(first, early), order):
                     yield _with_derived(one, late), is_usual
@@ -487,14 +522,18 @@ class _Store:
             layouts = {
                 one.after(index) if index < self.last else one: was_usual and is_usual
                 for layout, was_usual in layouts.items()
-                for one, is_usual in self._grown(layout, index)
-                if one.height <= len(self.store)
+                for one, is_usual in self._grown(layout, index, len(layouts) > _MOST_LAYOUTS)
+                if one.height <= self.height
             }
         # A state that never changes lay anywhere among the derived values.
         fixed = [x for x in self.carried if x in self.starts and x not in self.updated]
         for layout in filter(self._is_possible, layouts):
             live = {x: rows for x, rows, end in layout.values if x and end >= self.last}
             dead = {x: rows for x, rows, end in layout.values if x and end < self.last}
+            free = {row for row, _ in layout.free}
+            for x in filter(dead.__contains__, self.carried):
+                if self.written[x] == 0 and free.issuperset(dead[x]):
+                    live[x] = tuple(row + self.height for row in dead[x])
             spare = tuple(row for x, rows, _ in layout.values if x is None for row in rows)
             spans = [[spare[k : k + x.size] for k in range(len(spare) - x.size + 1)] for x in fixed]
             for chosen in itertools.product(*spans):
@@ -541,7 +580,8 @@ class _Store:
             [r for x, rows in live.items() if self.written[x] < self.last for r in rows]
         ]
         best = np.ones(len(others))
-        for scale in (_standardised, _ranks):
+        is_telling = 4 * len(static) < sample.shape[1] and not is_known.all()
+        for scale in (_standardised, _ranks) if is_telling else ():
             x, y = scale(static), scale(sample[others]).T
             products = itertools.combinations_with_replacement(x[:_MOST_PRODUCTS], 2)
             terms = np.stack([np.ones(len(y)), *x, *(a * b for a, b in products)], axis=1)
@@ -555,7 +595,7 @@ class _Store:
         """
         program, live = self.program, self.stages[self.last].live
         places = {x: tuple(program.places[x]) for x in self.carried}
-        if program.height != len(self.store):
+        if program.height != self.height:
             return False
         if not all(np.array_equal(self.store[list(places[x])], values[x]) for x in places):
             return False
@@ -564,30 +604,38 @@ class _Store:
 
     def values(self) -> Values:
         """The rows of each value that the stream goes on from."""
-        has_moved = self.history.from_fit or len(self.history.logs[self.last])
-        unmoved = [x for x in self.starts if not (x in self.updated and has_moved)]
-        wanted = [*self.carried, *(self._latents(self.stages[self.last]) if has_moved else ())]
-        readings: dict[bytes, Values] = {}
-        scores: dict[bytes, float] = {}
+        wanted = [*self.carried, *(self._latents(self.stages[self.last]) if self.has_moved else ())]
+        found: dict[bytes, tuple[Values, Places, Places]] = {}
         usual = set()
         for live, dead, is_usual in self._readings():
-            if not live.keys() >= set(wanted):
-                raise _unreadable("it lacks some of the latents that the last scan reads")
-            values = {x: self.store[list(rows)] for x, rows in live.items()}
-            key = b"".join(values[x][:, :_SAMPLE].tobytes() for x in wanted)
-            usual |= {key} if is_usual else set()
-            if key not in readings:
-                starts = sum(self._has_start(x, live, dead) for x in unmoved if x in self.carried)
-                readings[key], scores[key] = values, self._unexplained(live) - starts
-        best = [key for key in scores if scores[key] < min(scores.values()) + _MARGIN]
-        near = list(map(id, self.history.plausible([readings[key] for key in best])))
-        best = [key for key in best if id(readings[key]) in near]
-        best = [key for key in best if key in usual] or best
+            if live.keys() >= set(wanted):
+                values = {x: self.store[list(rows)] for x, rows in live.items()}
+                key = b"".join(values[x][:, :_SAMPLE].tobytes() for x in wanted)
+                found.setdefault(key, (values, live, dead))
+                usual |= {key} if is_usual else set()
+        if len(best := list(found)) > 1:
+            unmoved = [
+                x
+                for x in self.carried
+                if x in self.starts and not (x in self.updated and self.has_moved)
+            ]
+            misfits = {key: self.history.misfit(found[key][0]) for key in found}
+            scores = {
+                key: self._unexplained(live) - sum(self._has_start(x, live, dead) for x in unmoved)
+                for key, (_, live, dead) in found.items()
+            }
+            best = [key for key in best if misfits[key] <= _CLEARLY * min(misfits.values()) + _FAR]
+            best = [
+                key for key in best if scores[key] < min(map(scores.__getitem__, best)) + _MARGIN
+            ]
+            best = _not_clearly_worse(best, [misfits[key] for key in best])
+            best = [key for key in best if key in usual] or best
         if len(best) > 1:
-            best = [key for key in best if self._is_reproduced(readings[key])] or best
+            best = [key for key in best if self._is_reproduced(found[key][0])] or best
         if len(best) != 1:
-            raise _unreadable(f"its rows can be read in {len(best) or 'no'} ways for this model")
-        return readings[best[0]]
+            count = f"{len(best)} readings" if best else "no reading"
+            raise _unreadable(f"{count} of its rows would give all that the last scan needs")
+        return found[best[0]][0]
 
 
 def _with_derived(layout: _Layout, sizes: Sizes) -> _Layout:
@@ -663,8 +711,8 @@ def _batch_state(state: Record) -> Record:
     for name, (start, shape, axes, role) in state["layout"].items():
         draws[name] = table[..., start : start + math.prod(shape)].reshape(*table.shape[:2], *shape)
         variables[name] = {"axes": axes, "role": role}
-    values, masks = ({name: x[k] for name, x in state["values"].items()} for k in (0, 1))
-    return state | {"values": values, "masks": masks, "draws": draws, "variables": variables}
+    values = {n: np.ma.array(x, mask=y) if y.any() else x for n, (x, y) in state["values"].items()}
+    return state | {"values": values, "draws": draws, "variables": variables}
 
 
 def stream_state(saved: Record, method: Any, trace: Trace) -> Record:
@@ -697,6 +745,7 @@ def filter_record(saved: Record, trace: Trace, method: Any) -> Record:
         orders = list(itertools.permutations(orders[0]))
     rows = np.array(left).reshape(len(left), method.particles)
     readings = [dict(zip(x, np.split(rows, np.cumsum([y.size for y in x])))) for x in orders]
-    values |= history.plausible(readings)[0]
+    misfits = list(map(history.misfit, readings)) if len(readings) > 1 else [0.0]
+    values |= _not_clearly_worse(readings, misfits)[0]
     carried = {name: values[node].T for name, node in program.carried.items()}
     return record | {"carried": carried, "recent": _recent(program.series, record.get("recent"))}

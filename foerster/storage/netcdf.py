@@ -47,6 +47,7 @@ LABEL_TYPES: dict[str, tuple[type, Callable[[Any], Iterable[object]], Callable[.
     "period": (pd.Period, lambda x: [str(x), x.freqstr], pd.Period),
 }
 _BARE_AXIS = "This is a netCDF dimension but not a netCDF variable.{:10d}"  # netCDF's own words
+_DAMAGE = OSError, KeyError, RuntimeError, ValueError, TypeError, AttributeError, OverflowError
 _HDF5_VERSIONS = ("v108", "v108")  # the oldest with attributes of any size, for the widest reach
 
 
@@ -187,18 +188,27 @@ def _write_variables(group: h5py.Group, variables: dict[str, Labelled]) -> None:
         made[axis].attrs["REFERENCE_LIST"] = np.array(users[axis], use)
 
 
-def _write(group: h5py.Group, record: Record | list[Any]) -> None:
-    entries = record if isinstance(record, dict) else {str(i): x for i, x in enumerate(record)}
-    names, variables, fields, members = Names(), {}, {}, {}
+def _write(group: h5py.Group, record: Record | list[Any] | np.ndarray) -> None:
+    entries: Record
+    if isinstance(record, np.ndarray):
+        container, entries = (
+            "masked",
+            {"data": np.ma.getdata(record), "mask": np.ma.getmaskarray(record)},
+        )
+    elif isinstance(record, list):
+        container, entries = "list", {str(place): x for place, x in enumerate(record)}
+    else:
+        container, entries = "dict", record
+    names, variables, fields, members = Names(), dict[str, Labelled](), {}, {}
     for key, item in entries.items():
         if not _holds_arrays(item):
             fields[key] = item
             continue
         members[key] = name = names(key)
-        if isinstance(item, np.ndarray):
+        if isinstance(item, np.ndarray) and not np.ma.isMaskedArray(item):
             axes = [names(f"axis{k}_of_{n}", "axis") for k, n in enumerate(item.shape)]
-            item = Labelled(axes, item)
-        if isinstance(item, Labelled):
+            variables[name] = Labelled(axes, item)
+        elif isinstance(item, Labelled):
             variables[name] = item
         else:
             _write(group.create_group(name, track_order=True), item)
@@ -206,7 +216,7 @@ def _write(group: h5py.Group, record: Record | list[Any]) -> None:
     texts = {
         "fields": json.dumps(fields, default=_plain),
         "members": json.dumps(members),
-        "container": type(record).__name__,
+        "container": container,
     }
     group.attrs.update(texts | {"checksum": checksum("".join(texts.values()))})
 
@@ -214,14 +224,20 @@ def _write(group: h5py.Group, record: Record | list[Any]) -> None:
 def write(path: FilePath, groups: Record) -> None:
     """Save each of `groups`: nested dictionaries and lists of arrays, numbers, text and None."""
     h5 = from_extra("h5py")
-    with (
-        replacing(path) as draft,
-        h5.File(draft, "w", libver=_HDF5_VERSIONS, track_order=True) as file,
-    ):
-        file.attrs["foerster_format"] = FORMAT
-        for name, record in groups.items():
-            _write(file.create_group(name, track_order=True), record)
-            file[name].attrs["inference_library"] = "foerster"
+    try:
+        with (
+            replacing(path) as draft,
+            h5.File(draft, "w", libver=_HDF5_VERSIONS, track_order=True) as file,
+        ):
+            file.attrs["foerster_format"] = FORMAT
+            for name, record in groups.items():
+                _write(file.create_group(name, track_order=True), record)
+                file[name].attrs["inference_library"] = "foerster"
+    except SystemError as error:  # which is how h5py passes on a write that failed
+        cause: BaseException = error
+        while cause.__context__ and not isinstance(cause, OSError):
+            cause = cause.__context__
+        raise cause from None
 
 
 def read(member: h5py.Group | h5py.Dataset) -> Any:
@@ -231,6 +247,8 @@ def read(member: h5py.Group | h5py.Dataset) -> Any:
     fields, members, container = (member.attrs[x] for x in ("fields", "members", "container"))
     verify(fields + members + container, member.attrs["checksum"].item())
     record = json.loads(fields) | {key: read(member[x]) for key, x in json.loads(members).items()}
+    if container == "masked":
+        return np.ma.array(**record)
     return [record[str(i)] for i in range(len(record))] if container == "list" else record
 
 
@@ -245,7 +263,7 @@ def opened(path: FilePath) -> Iterator[tuple[int, h5py.File]]:
                 if version in range(1, FORMAT + 1):
                     yield version, file
                     return
-        except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+        except _DAMAGE as error:
             raise ValueError(
                 f"{path} is truncated, damaged or not a file that foerster saved: {error}"
             ) from error

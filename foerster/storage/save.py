@@ -33,7 +33,7 @@ def save_posterior(post: Any, path: FilePath, log_likelihood: bool) -> None:
     stored, record = post.fingerprint, getattr(post, "record", None)
     if post.trace is not None:
         draws = post.table[0] if holds_all_latents(post) else None
-        stored = fingerprint(post.trace, draws, lasting=True)
+        stored = fingerprint(post.trace, draws)
         if record and record.get("carried"):
             stored["signatures"] = signatures(Series(post.trace))
     saved = {

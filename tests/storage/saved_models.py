@@ -156,6 +156,21 @@ def walk(y):
     fo.scan(step, 8.0, y)
 
 
+X = np.array([0.3, 2.5, 7])
+ROUNDED = {
+    "complement": lambda b: (dist.Bernoulli(1 - ndtr(b * X)), [0, 1, 1]),
+    "large_shape": lambda b: (dist.Gamma(1e12, 1e12 + 1e6 * b), 1.0),
+}
+
+
+def rounded(name, factor=1):
+    @fo.model
+    def model():
+        fo.observe("y", *ROUNDED[name](factor * fo.sample("b", dist.Normal(1, 0.001), init=1)))
+
+    return model()
+
+
 def inexact_data():
     return inexact([0.7, 7.5, 20, -50, 50], [1, 0, 0, 1, 0], [1e12 + 5e5])
 

@@ -5,13 +5,13 @@ import pytest
 
 import foerster as fo
 from foerster import dist
-from foerster.posterior.fingerprint import differences, fingerprint
+from foerster.posterior.fingerprint import compare, differences, fingerprint
 
 RANDOM = np.random.default_rng(0)
 
 
 def faults(saved, given, draws=None):
-    return differences(fingerprint(saved.trace(), draws, lasting=True), given.trace())
+    return differences(fingerprint(saved.trace(), draws), given.trace())
 
 
 def nudged(x):
@@ -26,7 +26,7 @@ def regression(x, y):
 
 def test_one_number_among_a_million_is_told_from_rounding():
     x, y = RANDOM.normal(size=(10**6, 2)) * [1e9, 1e-3], RANDOM.normal(size=10**6)
-    stored = fingerprint(regression(x, y).trace(), lasting=True)
+    stored = fingerprint(regression(x, y).trace())
     assert not differences(stored, regression(nudged(x), nudged(y)).trace())
     x[123_456, 1] += 1e-12
     y[654_321] += 1e-9
@@ -90,7 +90,7 @@ def test_an_ill_conditioned_factor_may_round_another_way(is_whitened):
 
     x = np.linspace(0.1, 1, 40)
     assert not faults(process(x), process(nudged(x), other=True))
-    assert not differences(fingerprint(process(x).trace()), process(x, other=True).trace())
+    assert not compare(process(x).trace(), process(x, other=True).trace())
     assert faults(process(x), process(x, jitter=2e-11))
 
 

@@ -101,6 +101,13 @@ def test_densities_that_were_inexact_do_not_keep_a_file_shut(old):
             fo.load(old("inexact"), m.inexact([0.7, x, 20, -50, 50], [1, 0, 0, 1, 0], [count]))
 
 
+@pytest.mark.parametrize("name", m.ROUNDED)
+def test_a_density_may_have_become_exact(old, name):
+    assert fo.load(old(name), m.rounded(name)).draws == 4
+    with pytest.raises(ValueError, match="density of site 'y' has changed"):
+        fo.load(old(name), m.rounded(name, 3))
+
+
 @pytest.mark.parametrize("name", ["reverting", "metropolis"])
 def test_data_may_differ_in_their_last_bits_only(old, name):
     fo.load(old(name), m.reverting(np.nextafter(Y[:6], 9), lambda: False))

@@ -105,6 +105,34 @@ def test_a_state_of_other_quantities_is_refused(path):
         fo.load(path, trend(Y[:1], lambda a, b: (a, a + b), lambda x: (x[0], x[1] - x[0])))
 
 
+@pytest.mark.parametrize("method", [FILTER, fo.SMC(particles=100)])
+def test_a_stream_that_began_on_no_rows_knows_its_model(path, method):
+    def level(sd):
+        @fo.model
+        def model(y):
+            mu = fo.sample("mu", dist.Normal(8, 1))
+
+            def step(state, y):
+                fo.observe("y", dist.Normal(mu, sd), y)
+                return state
+
+            fo.scan(step, 0.0, y)
+
+        return model([])
+
+    live = fo.stream(level(1), method, seed=1)
+    live.save(path)
+    live.push(y=np.ma.array(Y[:3], mask=[0, 1, 0]))
+    live.save(path)
+    fo.load(path, level(1)).save(path)
+    resumed = fo.load(path, level(1))
+    for one in (live, resumed):
+        one.push(y=Y[3])
+    assert np.array_equal(resumed.posterior().table, live.posterior().table)
+    with pytest.raises(ValueError, match="density of site 'y' has changed"):
+        fo.load(path, level(2))
+
+
 def test_labels_of_every_type_go_on_under_smc(path):
     model = m.labelled(**m.labelled_rows(0, 4))
     live = fo.stream(model, fo.SMC(particles=100), seed=1)
