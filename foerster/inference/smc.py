@@ -48,7 +48,8 @@ class SMC(Method):
     - `moves` is the number that a particle makes at each step, and `scale` is a walk's size as in
       `theta_scales`. By default both are tuned at each step.
     - `bridge` estimates the evidence again from the last particles. The more precise estimate is
-      reported, and the verdict fails if the two disagree.
+      reported, and the verdict fails if the two disagree. It also searches for mass that the
+      particles lack. Tuned moves then carry some there; otherwise the verdict fails.
     - `positions` keeps "all" or only the "last". `stream` names the random streams, with the seed.
 
     `post.record` has the total `moves` and `accepted`, and the first run's `positions`. Under
@@ -184,6 +185,11 @@ def _record(found: list[Population], before: dict[str, Any]) -> dict[str, Any]:
         doubts.append(
             "The last moves left the particles near where they were, as in a funnel (non-centre "
             "the hierarchy) or between modes."
+        )
+    if any(population.lacks_mass for population in found):
+        doubts.append(
+            "The particles miss part of the posterior: a narrow mode, or the neck of a funnel "
+            "(non-centre the hierarchy, or centre it if its groups have much data)."
         )
     if spread > _MAX_Z * _MAX_Z * variance + 1e-4:
         doubts.append("The runs disagree on the evidence, so some may have missed a mode.")

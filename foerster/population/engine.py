@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,20 +14,25 @@ import numpy as np
 from foerster.engine.random import stream_key
 from foerster.inference.resampling import normalise, resample
 from foerster.population.evidence import Lineage, bridge
+from foerster.population.mixture import Mixture
 from foerster.population.moves import Mover
+from foerster.population.search import SCOUTS, Search
 from foerster.population.target import Target
 
 if TYPE_CHECKING:
     from foerster.inference.smc import SMC
 
 _COLUMNS = ("position", "ess", "log_increment", "move", "moves", "accepted")
+_MOST_REPAIRS = 2
+_EVIDENCE_ERRORS = 2.0  # a search allows for an evidence that is so many errors too low
+KeyOf = Callable[[str, int], tuple[int, int]]
 
 
 class Keys:
     """Names the random streams of one run. Runs under different `names` are independent.
 
-    `keys(purpose, step)` is the key of "start", "resampling", "pilots", "moves" or "bridge". Chain
-    i reads its own part of the "moves" stream. Any function of that form will do in its place.
+    `keys(purpose, step)` is the key for a purpose such as "start", "resampling" or "moves". Chain i
+    reads its own part of the "moves" stream. Any function of that form will do in its place.
     """
 
     def __init__(self, seed: int, *names: int | str) -> None:
@@ -42,7 +49,8 @@ class Population:
     `estimates` maps "path", and "bridge" if it was tried, to a log evidence and its variance.
     `steps` lists each step's "ess", "log_increment", "move", "moves" and "accepted", and the
     "position" before the first step and after each. `memory` is the correlation between pilot
-    particles before and after the last moves, if those were tuned.
+    particles before and after the last moves, if those were tuned. `lacks_mass` says that a search
+    found a place with too few particles.
     """
 
     thetas: np.ndarray
@@ -50,6 +58,7 @@ class Population:
     estimates: dict[str, tuple[float, float]] = field(default_factory=dict)
     steps: dict[str, list[Any]] = field(default_factory=dict)
     memory: float = 0.0
+    lacks_mass: bool = False
 
     @property
     def log_evidence(self) -> float:
@@ -64,7 +73,7 @@ class Population:
 def evolve(
     target: Target,
     options: SMC,
-    keys: Callable[[str, int], tuple[int, int]],
+    keys: KeyOf,
     start: Population | None = None,
     on_step: Callable[[], None] = lambda: None,
 ) -> Population:
@@ -112,10 +121,39 @@ def evolve(
             del steps["position"][:-1]
         on_step()
     estimates = {"path": (log_evidence, lineage.variance)}
+    population = Population(thetas, lineage.families, estimates, steps, mover.memory)
     if options.bridge and path.ends_at_posterior:
-        key = keys("bridge", step)
-        estimates["bridge"] = bridge(target, thetas, lineage.families, log_evidence, key)
-    return Population(thetas, lineage.families, estimates, steps, mover.memory)
+        _complete(population, mover, start.thetas[:SCOUTS], keys, step)
+    return population
+
+
+def _complete(
+    population: Population, mover: Mover, scouts: np.ndarray, keys: KeyOf, step: int
+) -> None:
+    """Add the bridge's estimate, and carry particles to any mass that they are found to lack.
+
+    Moves that the user has chosen are left as they are, and the lack is only reported.
+    """
+    options, target, estimates = mover.options, mover.target, population.estimates
+    is_tuned = options.move == "auto" and not (options.moves or options.waste_free)
+    is_deep = False
+    for repairs in itertools.count():
+        thetas, number = population.thetas, step + repairs
+        guess, families = population.log_evidence, population.families
+        fit = Mixture(thetas[: len(thetas) // 2])
+        estimates["bridge"] = bridge(target, thetas, families, fit, guess, keys("bridge", number))
+        most = population.log_evidence + _EVIDENCE_ERRORS * population.log_evidence_se
+        search = Search(target, thetas, fit, most, keys("search", number))
+        missed = [*search.neck(), *search.modes(scouts, partial(mover.explore, keys=keys))]
+        is_deep |= search.is_deep
+        population.lacks_mass = bool(missed) or is_deep
+        if not missed or not is_tuned or repairs == _MOST_REPAIRS:
+            return
+        thetas = mover.jump(thetas, missed, keys("jumps", number))
+        own = keys("pilots", number + 1), keys("moves", number + 1)
+        population.thetas = mover.move(thetas, thetas, mover.position, True, own)[0][:, 0]
+        population.memory = mover.memory
+        estimates["path"] = estimates["path"][0], math.inf  # it never saw that mass
 
 
 def _no_weight(target: Target, thetas: np.ndarray, step: int, position: Any, log_sum: float) -> str:

@@ -59,24 +59,31 @@ class Lineage:
         return self._old if is_many else self._young
 
 
-def _posterior(at: Point, position: Any) -> Any:
+def posterior_density(at: Point, position: Any) -> Any:
     return at.prior + at.likelihood
 
 
 def bridge(
-    target: Target, thetas: np.ndarray, families: np.ndarray, guess: float, key: tuple[int, int]
+    target: Target,
+    thetas: np.ndarray,
+    families: np.ndarray,
+    fit: Mixture,
+    guess: float,
+    key: tuple[int, int],
 ) -> tuple[float, float]:
     """The log evidence and its variance by bridge sampling (Meng and Wong 1996).
 
-    A Gaussian mixture q is fitted to half of the particles. With r = log(prior × likelihood / q),
+    The mixture q must `fit` the first half of the particles. With r = log(prior × likelihood / q),
     the estimate c makes Σ expit(r - c) over draws of q equal Σ expit(c - r) over the other half.
     Every term is bounded, so tails do no harm, and errors made along the path do not add up. The
     variance is infinite if the two overlap too little.
     """
     middle = len(thetas) // 2
-    fit, thetas, families = Mixture(thetas[:middle]), thetas[middle:], families[middle:]
+    thetas, families = thetas[middle:], families[middle:]
     fresh = fit.draw(normals(key, thetas.size).reshape(thetas.shape), uniforms(key, len(thetas)))
-    drawn, held = (target.evaluate(_posterior, x) - fit.log_density(x) for x in (fresh, thetas))
+    drawn, held = (
+        target.evaluate(posterior_density, x) - fit.log_density(x) for x in (fresh, thetas)
+    )
     for _ in range(50):
         up, down = (portable("exp", -np.maximum(x, -600)) for x in (drawn - guess, guess - held))
         up, down = 1 / (1 + up), 1 / (1 + down)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -54,6 +56,7 @@ class Ellipsoid:
             axes, self.root = np.append(sd, lengths), lengths[:, None] * directions * sd
             self.whiten = (directions / lengths[:, None] / sd).T
             covariance = linalg.product(self.root.T, self.root.T)
+        self.covariance = covariance
         self.log_volume = portable("log", axes).sum() + n * _LOG_ROOT_TWO_PI
         rows = np.concatenate([self.mean[None], self.root, self.whiten, covariance])
         self.table = aligned_zeros(len(rows) * padded(n)).reshape(len(rows), -1)
@@ -61,6 +64,18 @@ class Ellipsoid:
 
     def standardise(self, thetas: np.ndarray) -> np.ndarray:
         return _times(thetas - self.mean, self.whiten)
+
+    def squared_radius(self, thetas: np.ndarray) -> np.ndarray:
+        return np.square(self.standardise(thetas)).sum(1)
+
+    def holds(self, thetas: np.ndarray) -> np.ndarray:
+        """Whether each row is within the radius that holds about 95% of the Gaussian."""
+        n = len(self.mean)
+        return self.squared_radius(thetas) < n + 2 * math.sqrt(2 * n)
+
+    def spread(self, slopes: np.ndarray) -> np.ndarray:
+        """Each row times the covariance."""
+        return _times(slopes, self.covariance)
 
     def place(self, normals: np.ndarray) -> np.ndarray:
         """The rows of θ that have these standard coordinates."""
@@ -103,9 +118,12 @@ class Mixture:
 
     Proposals from the mixture carry particles between modes, which corrects the modes' weights.
     Shares go as the root of a cluster's size, so a mode that has become rare is still proposed.
+    Places that the population has `missed` come last, and share half of the proposals.
     """
 
-    def __init__(self, thetas: np.ndarray, full: bool = True) -> None:
+    def __init__(
+        self, thetas: np.ndarray, full: bool = True, missed: Sequence[Ellipsoid] = ()
+    ) -> None:
         self.parts, shares = [Ellipsoid(thetas, full)], [1.0]
         if full and thetas.shape[1] <= _CLUSTERS_UP_TO:
             distinct = thetas[np.append(True, (thetas[1:] != thetas[:-1]).any(1))]
@@ -113,7 +131,11 @@ class Mixture:
             if len(clusters) > 1:
                 self.parts += [part for _, part in clusters]
                 shares = [len(distinct) / 25, *(size for size, _ in clusters)]
-        self.shares = np.sqrt(shares) / np.sqrt(shares).sum()
+        self.parts += missed
+        roots = np.append(
+            np.sqrt(shares) / np.sqrt(shares).sum(), [1 / len(missed) for _ in missed]
+        )
+        self.shares = roots / roots.sum()
         self.log_heights = portable("log", self.shares) - [p.log_volume for p in self.parts]
 
     def draw(self, normals: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
@@ -127,7 +149,7 @@ class Mixture:
     def log_density(self, thetas: np.ndarray) -> np.ndarray:
         """The density of what `draw` gives."""
         terms = (
-            height - 0.5 * np.square(part.standardise(thetas)).sum(1)
+            height - 0.5 * part.squared_radius(thetas)
             for height, part in zip(self.log_heights, self.parts)
         )
         return reduce(lambda a, b: portable("logaddexp", a, b), terms)

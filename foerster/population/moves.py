@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from foerster.engine.machine import Machine
 from foerster.engine.memory import address_of, aligned_zeros
 from foerster.population import chain
-from foerster.population.mixture import Mixture, tamed
+from foerster.population.mixture import Ellipsoid, Mixture, tamed
 from foerster.population.target import Formula, Target
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 MOVES = ("auto", "walk", "covariance", "independent", "gradient")
 _GRADIENTS_FROM, _MOST_LEAPS = 6, 12
 _PILOTS, _FRINGE_MOVES = 200, 60
+_JUMPS = 40  # that offer each particle the places which the population has missed
+_REFITS = 5  # of the moves to a cloud that is spreading through a mode
 
 
 def theta_scales(thetas: Any, scale: float) -> np.ndarray:
@@ -96,6 +99,21 @@ class Mover:
         states = np.concatenate([states[..., :-1] for states, _ in halves])
         made, accepted = (halves[0][1] + halves[1][1]).tolist()
         return states, plan.name, made, accepted
+
+    def jump(self, thetas: np.ndarray, missed: list[Ellipsoid], key: Any) -> np.ndarray:
+        """The particles after independent proposals that also reach the `missed` places."""
+        fit = Mixture(thetas, missed=missed)
+        return self._run(thetas, fit, Plan(_JUMPS, 1), key, 0, 1)[0][:, 0, :-1]
+
+    def explore(self, cloud: np.ndarray, keys: Callable[[str, int], Any]) -> np.ndarray:
+        """Draws of the mode in which a tight cloud lies, at the latest position."""
+        # Only a local move, with its size tuned, makes the cloud grow quickly.
+        options = type(self.options)(move="covariance" if self.discrete else "gradient")
+        mover = Mover(options, self.target, self.formula)
+        for refit in range(_REFITS):
+            own = keys("cloud pilots", refit), keys("cloud moves", refit)
+            cloud = mover.move(cloud, cloud, self.position, False, own)[0][:, 0]
+        return cloud
 
     def _run(
         self, thetas: np.ndarray, fit: Mixture, plan: Plan, key: Any, first: int, kept: int

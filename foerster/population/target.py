@@ -135,13 +135,21 @@ class Target:
         The formula is NumPy on a `Point`. It is traced once, so pass the same function or method
         each time.
         """
-        density, found = self.density(formula, position), np.empty(len(thetas))
+        found = self.run(formula, thetas, position)[:, 0]
+        return np.where(found < np.inf, found, -np.inf)
+
+    def run(
+        self, formula: Formula, thetas: np.ndarray, position: Any = (), with_gradient: bool = False
+    ) -> np.ndarray:
+        """For each row of `thetas`, the formula's gradient if asked for, and last its value."""
+        density = self.density(formula, position, with_gradient)
+        found = np.empty((len(thetas), density.tape.output_size))
 
         def work(machine: Machine, rows: slice) -> None:
-            found[rows] = density.load(machine).map(thetas[rows])[:, 0]
+            found[rows] = density.load(machine).map(thetas[rows])
 
         self.workers.spread(density.tape, len(thetas), work)
-        return np.where(found < np.inf, found, -np.inf)
+        return found
 
     def density(self, formula: Formula, position: Any, with_gradient: bool = False) -> Density:
         """The formula as a tape. The floats of a position are inputs, so they share one tape."""

@@ -102,6 +102,20 @@ def hierarchy(y: np.ndarray, noise: Any, spread: float, is_centred: bool = True)
     return Target(model(), answer)
 
 
+def vanishing_noise(n: int, spread: float) -> Target:
+    """Readings of 0 whose log variance is Normal(0, spread): a funnel that the prior lacks."""
+
+    @fo.model
+    def model():
+        v = fo.sample("v", dist.Normal(0, spread))
+        x = fo.sample("x", dist.Normal(0, 10), shape=n)
+        fo.observe("y", dist.Normal(x, np.exp(v / 2)), np.zeros(n))
+
+    v, step = np.linspace(-8 * spread, 8 * spread, 20_001, retstep=True)
+    rows = n * stats.norm.logpdf(0, 0, np.hypot(10, np.exp(v / 2)))
+    return Target(model(), weighted(stats.norm.logpdf(v, 0, spread) + rows + np.log(step), v=v))
+
+
 def noise(seed: int, count: int, sd: float = 1.0) -> np.ndarray:
     return np.random.default_rng(seed).normal(0, sd, count).round(3)
 
@@ -244,19 +258,20 @@ TUNED: Kinds = {
         "quick level": lambda: level(1.5, rows=100),
     },
     "Separate modes": {
-        "mirrored": lambda: modes(2, (0.5, 3, 0.5), (0.5, -3, 0.5)),
+        "mirrored modes": lambda: modes(2, (0.5, 3, 0.5), (0.5, -3, 0.5)),
         "unequal masses": lambda: modes(4, (0.9, 3, 0.5), (0.1, -3, 0.5)),
         "thin and high": thin_mode,
         "narrow and heavy": lambda: modes(4, (0.9, -3, 0.3), (0.1, 3, 1)),
         "narrow and remote": lambda: modes(10, (0.9, -3, 0.3), (0.1, 3, 1)),
+        "small basin": lambda: modes(20, (0.9, -4, 0.65), (0.1, 4, 1)),
         "one is empty": lambda: modes(3, (1, 3, 0.3), (1e-12, -3, 0.3)),
         "spike in a slab": lambda: modes(3, (0.5, 0, 0.05), (0.5, 0, 2)),
     },
     "Funnels": {
-        "mild": lambda: hierarchy(noise(6, 8, 1.3), 1, 1),
-        "extreme": lambda: hierarchy(noise(7, 9), 1, 3),
-        "more extreme": lambda: hierarchy(noise(7, 5), 1, 6),
-        "inverted": lambda: hierarchy(noise(8, 8, 2), 0.1, 1, is_centred=False),
+        "mild funnel": lambda: hierarchy(noise(6, 8, 1.3), 1, 1),
+        "extreme funnel": lambda: hierarchy(noise(7, 9), 1, 3),
+        "vanishing noise": lambda: vanishing_noise(9, 3),
+        "inverted funnel": lambda: hierarchy(noise(8, 8, 2), 0.1, 1, is_centred=False),
     },
     "Heavy tails": {
         "Cauchy": lambda: heavy_tails(1, 2),
@@ -298,12 +313,16 @@ HELD_OUT: Kinds = {
         "long level": lambda: level(0.5, rows=300),
     },
     "Separate modes": {
-        "three": lambda: modes(2, (0.6, [4, 0], 0.4), (0.3, [-2, 3], 0.8), (0.1, [-2, -4], 0.2)),
+        "three modes": lambda: modes(
+            2, (0.6, [4, 0], 0.4), (0.3, [-2, 3], 0.8), (0.1, [-2, -4], 0.2)
+        ),
         "thin and heavy": lambda: thin_mode(6, 0.999, 0.7),
+        "narrow in 14 dimensions": lambda: modes(14, (0.5, 5, 0.4), (0.5, -4, 0.8)),
         "on one side": lambda: modes(3, (0.4, 2, 0.4), (0.6, 6, 0.4)),
     },
     "Funnels": {
         "twenty groups": lambda: hierarchy(noise(10, 20, 1.2), 1, 2),
+        "six vanishing readings": lambda: vanishing_noise(6, 4),
         "three groups": lambda: hierarchy(noise(11, 3), 1, 4),
     },
     "Heavy tails": {

@@ -1,0 +1,1 @@
+"""How often each method's verdict passes a wrong answer, and fails a right one."""
