@@ -144,11 +144,16 @@ def _stored(array: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
     return text, {"numpy_type": "object" if array.dtype.kind == "O" else array.dtype.str}
 
 
+def _text(member: h5py.Group | h5py.Dataset, name: str) -> str:
+    """An attribute, which is bytes once netCDF's own library has rewritten the file."""
+    text = member.attrs.get(name, "")
+    return text.decode() if isinstance(text, bytes) else text
+
+
 def _restored(variable: h5py.Dataset) -> np.ndarray:
     array = np.asarray((variable.asstr() if variable.dtype.kind == "O" else variable)[...])
-    attrs = variable.attrs
-    verify(array, attrs["checksum"].item())
-    kind = attrs.get("numpy_type") or attrs.get("dtype")
+    verify(array, variable.attrs["checksum"].item())
+    kind = _text(variable, "numpy_type") or _text(variable, "dtype")
     if array.dtype.kind == "O" and kind != "str":
         array = _each(json.JSONDecoder(object_hook=label_of).decode, array)
     return array.astype(kind) if kind else array
@@ -164,17 +169,26 @@ def _write_variables(group: h5py.Group, variables: dict[str, Labelled]) -> None:
     """Write arrays and their axes. h5py's `attach_scale` would rewrite an axis at each use."""
     h5 = from_extra("h5py")
     made = {}
+
+    def make(name: str, shape: tuple[int, ...], kind: object, array: object = None) -> None:
+        limits = (
+            tuple(n or None for n in shape) if 0 in shape else None
+        )  # an empty axis is unlimited
+        made[name] = group.create_dataset(
+            name, shape, kind, array, maxshape=limits, track_order=True
+        )
+
     for name, (_, array) in variables.items():
         array, attrs = _stored(array)
         kind = h5.string_dtype() if array.dtype.kind == "O" else array.dtype
-        made[name] = group.create_dataset(name, data=array, dtype=kind, track_order=True)
+        make(name, array.shape, kind, array)
         made[name].attrs.update(attrs | {"checksum": checksum(array)})
     users: dict[str, list[tuple[h5py.Reference, int]]] = {}
     for name, (axes, array) in variables.items():
         links = np.empty(len(axes), h5.vlen_dtype(h5.ref_dtype))
         for place, (axis, length) in enumerate(zip(axes, array.shape)):
             if axis not in made:
-                made[axis] = group.create_dataset(axis, (length,), "f4", track_order=True)
+                make(axis, (length,), "f4")
             if axis not in users:
                 made[axis].make_scale(axis if axis in variables else _BARE_AXIS.format(length))
                 users[axis] = []
@@ -244,7 +258,7 @@ def read(member: h5py.Group | h5py.Dataset) -> Any:
     """What `write` saved as this group or variable."""
     if hasattr(member, "dtype"):
         return _restored(member)
-    fields, members, container = (member.attrs[x] for x in ("fields", "members", "container"))
+    fields, members, container = (_text(member, x) for x in ("fields", "members", "container"))
     verify(fields + members + container, member.attrs["checksum"].item())
     record = json.loads(fields) | {key: read(member[x]) for key, x in json.loads(members).items()}
     if container == "masked":

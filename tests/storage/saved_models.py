@@ -171,6 +171,23 @@ def rounded(name, factor=1):
     return model()
 
 
+@fo.model
+def between_loops(y):
+    """Long plain loops lie before its scan and after it, and the scan reads only exp(log_sd)."""
+    log_sd, v = fo.sample("log_sd", dist.Normal(-1, 0.1)), 8.0
+    for t in range(20):
+        v = 0.9 * v + 0.8 + 0.3 * fo.sample(("z", t), dist.Normal(0, 1))
+        fo.observe(("before", t), dist.Normal(v, 3), Y[t])
+
+    def step(x, y):
+        noisy("y", x := fo.sample("x", dist.Normal(x, np.exp(log_sd))), y)
+        return x
+
+    v = fo.scan(step, v, y)
+    for t in range(13):
+        noisy(("after", t), v := fo.sample(("v", t), dist.Normal(v, 0.3)), Y[t])
+
+
 def inexact_data():
     return inexact([0.7, 7.5, 20, -50, 50], [1, 0, 0, 1, 0], [1e12 + 5e5])
 

@@ -3,11 +3,13 @@
 import gzip
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
 
 import foerster as fo
+from foerster.storage import format1
 from tests.storage import saved_models as m
 from tests.storage.saved_models import Y
 
@@ -68,6 +70,16 @@ def test_a_filters_posterior_forecasts_as_its_stream_does(old, model, other):
 def test_the_recent_rows_get_their_names_and_labels_back(old):
     recent = fo.load(old("lagged"), m.bound(m.lagged, other=True)).posterior().record["recent"]
     assert {k: x.tolist() for k, x in recent.items()} == {"y": [*Y[10:12]], "day": ["tue", "wed"]}
+
+
+def test_a_latent_that_the_filter_let_go_is_found_through_the_lineage(old):
+    fo.load(path := old("between_loops"), m.between_loops(Y[:14])).save(
+        again := path.with_stem("new")
+    )
+    with h5py.File(path) as file:
+        store = format1.read(file)["state"]["store"]
+    sd = np.exp(xr.load_datatree(again)["foerster/state/carried/log_sd"].values.T)
+    assert np.isclose(store, sd, 1e-12).all(axis=1).any()
 
 
 def test_a_lost_state_is_found_in_the_history(old):

@@ -46,6 +46,7 @@ def main():
     keep("lost", fo.stream(m.walk([*m.Y, 80]), fo.ParticleFilter(400), seed=1))
     for name in m.ROUNDED:
         keep(name, fo.infer(m.rounded(name), fo.NUTS(draws=4, chains=1), seed=1))
+    keep("between_loops", fo.stream(m.between_loops(m.Y[:14]), fo.ParticleFilter(400), seed=1))
     keep("smc", fo.infer(m.bound(m.reverting), fo.SMC(particles=100), seed=1))
     keep("metropolis", fo.infer(m.bound(m.reverting), fo.Metropolis(draws=10, chains=2), seed=1))
     keep("inexact", fo.infer(m.inexact_data(), fo.NUTS(draws=10, chains=1), seed=1))
