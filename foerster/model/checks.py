@@ -17,6 +17,7 @@ from foerster.engine.tape import value
 from foerster.model.data import Labels
 from foerster.model.trace import Lift, Model, Site, Trace, data_behind
 
+_SATURATING = ("exp", "expm1", "expit", "ndtr", "tanh", "erf", "erfc", "arctan", "decay")
 _HOW_TO_SKIP = (
     "Drop or fill that row. To skip missing outcomes, pass them as a masked array "
     "(np.ma.masked_invalid)."
@@ -74,6 +75,12 @@ def _missing_outcomes(site: Site, outcome: Node) -> np.ndarray | None:
     return gaps
 
 
+def _is_absorbed(node: Node, roots: list[Node]) -> bool:
+    """Whether it comes of finite data, and all its uses saturate, as in exp(a * log(x)) at 0."""
+    exposed = graph.order(roots, lambda x: x.known or x.op in _SATURATING)
+    return node not in exposed and all(_is_finite(value(x)) for x in data_behind(node))
+
+
 def check_predictors(
     trace: Trace, site: Site, arrays: Iterable[Array], lift: Lift, missing: np.ndarray | None = None
 ) -> None:
@@ -91,6 +98,8 @@ def check_predictors(
             for axis in [a for a, length in enumerate(wrong.shape) if length == len(rows)][:1]:
                 np.moveaxis(wrong, axis, 0)[rows] = False
         if not data_behind(node):  # an infinite constant is written on purpose
+            wrong &= np.isnan(value(node))
+        elif _is_absorbed(node, roots):
             wrong &= np.isnan(value(node))
         if wrong.any():
             _refuse(site, node, wrong, "predictor")
