@@ -197,7 +197,14 @@ class Table(Array):
         return super().__getitem__(key)
 
     def __getattr__(self, name: str) -> Any:
-        return self[name] if name in vars(self).get("columns", {}) else super().__getattr__(name)
+        if name in (columns := vars(self).get("columns", {})):
+            return self[name]
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            raise AttributeError(
+                f"There is no column {name!r}, only {list(columns)}. {error}"
+            ) from None
 
     def __setattr__(self, name: str, new: Any) -> None:
         is_column = name in vars(self).get("columns", {}) and isinstance(new, Array)

@@ -109,7 +109,7 @@ def data_of(trace: Trace) -> dict[str, np.ndarray]:
     """The values of each argument, and the labels of each set of groups."""
     given = trace.model.arguments.arguments.items()
     return dict(pair for x in given for pair in _arguments(*x)) | {
-        f"order of labels in fo.groups call {place}": np.fromiter(groups.levels, object)
+        f"order of labels in fo.groups call {place}": np.fromiter(groups.written, object)
         for place, groups in enumerate(trace.groups, 1)
     }
 

@@ -54,7 +54,9 @@ def _joined(now: Any, then: Any, rows: tuple[int, int], new_first: bool) -> Any:
     raw = np.concatenate([np.asarray(now), np.asarray(then)[chosen]][:: 1 if new_first else -1])
     if isinstance(now, Labels):
         categories = [*(getattr(then, "categories", None) or ()), *(now.categories or ())]
-        return Labels(now.name, raw, now.categories and list(dict.fromkeys(categories)))
+        return Labels(
+            now.name, raw, now.categories and list(dict.fromkeys(categories)), now.is_ordered
+        )
     gaps = np.isnan(raw)
     name = now.node.attr.name if now.node.op == "data" else "a table"
     return data(name, raw, gaps if gaps.any() else None)

@@ -15,7 +15,7 @@ from foerster.engine.graph import Node
 from foerster.engine.random import stream_key
 from foerster.engine.tape import lower
 from foerster.engine.ufuncs import where
-from foerster.model.data import Labels, Table, bind
+from foerster.model.data import Labels, Table, as_row, bind
 from foerster.model.trace import Model, Site, Trace, as_model, site_name
 from foerster.model.unfold import Unfolding
 from foerster.options import choose_seed, require_count
@@ -118,7 +118,9 @@ def _with_stand_ins(now: Any, then: Any, absent: dict[Node, str], name: str = ""
         if isinstance(x, (Table, dict)):
             if isinstance(new.get(key), (Table, dict)):
                 filled[key] = _with_stand_ins(new[key], x, absent, label)
-        elif isinstance(x, Array) and new.get(key) is None:
+        elif (isinstance(x, Array) or (isinstance(x, Labels) and x.is_ordered)) and new.get(
+            key
+        ) is None:
             shape = rows.get(x.shape[:1], x.shape[:1]) + x.shape[1:]
             filled[key] = bind(label, np.ma.masked_all(shape))
             absent[filled[key].node] = label
@@ -157,7 +159,11 @@ def _retrace(model: Model, fitted: Trace) -> tuple[Trace, dict[Node, str]]:
     """The trace on new data, and the arguments in it that stand in for missing ones."""
     absent: dict[Node, str] = {}
     bound, then = copy.copy(model.arguments), fitted.model.arguments.arguments
-    bound.arguments = _in_fitted_order(bound.arguments, then)
+    given = {
+        name: as_row(name, x) if isinstance(then.get(name), Table) else x
+        for name, x in bound.arguments.items()
+    }
+    bound.arguments = _in_fitted_order(given, then)
     try:
         return Model(model.function, bound).trace(fitted), absent
     except (AttributeError, TypeError, ValueError, LookupError):

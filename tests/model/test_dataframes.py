@@ -236,6 +236,20 @@ def test_a_series_can_be_read_as_a_row(frame):
     assert {key: np.asarray(row[key]).tolist() for key in row} == frame[2:3].to_dict("list")
 
 
+def test_predicting_for_a_row(draws):
+    post = draws(homes(FRAME))
+    wanted = post.predict(homes(FRAME[2:3]), seed=1)["y"]
+    for row in FRAME.iloc[2], FRAME[["name", "x"]].iloc[2]:
+        assert np.array_equal(post.predict(homes(row), seed=1)["y"], wanted)
+
+
+def test_predicting_an_ordinal_column_that_is_absent(draws):
+    rated = fo.model(lambda table: rating.__wrapped__(table.x, table.y))
+    post = draws(rated(FRAME.assign(y=pd.Categorical(SIZES, ORDER, ordered=True))))
+    wanted = draws(rating(X, RANKS)).predict(rating(X[:2]), seed=1)["y"]
+    assert np.array_equal(post.predict(rated(FRAME[["x"]][:2]), seed=1)["y"], wanted)
+
+
 def test_one_rows_values_as_arguments(draws):
     post, row = draws(grouped(NAMES, Y)), FRAME.iloc[2]
     found = post.predict(grouped(row["name"]), seed=1)["y"]
