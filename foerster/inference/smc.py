@@ -18,7 +18,7 @@ from foerster.model.joint import Joint
 from foerster.model.trace import Trace
 from foerster.options import require_count, require_number
 from foerster.population.engine import Keys, Population, evolve
-from foerster.population.evidence import effective_count
+from foerster.population.evidence import effective_count, least_ess
 from foerster.population.mixture import portable
 from foerster.population.moves import MOVES
 from foerster.population.paths import Onward, Path, Tempering
@@ -29,6 +29,7 @@ from foerster.posterior.posterior import Posterior, layout_of
 
 _PROTOCOL = ("first", "is_last", "advance", "log_density", "too_long", "ends_at_posterior")
 _MAX_SE, _MAX_Z, _MAX_MEMORY, _MIN_FAMILIES = 1.0, 5.0, 0.5, 5
+_MIN_ESS = 100  # for errors under a tenth of an sd, or a twentieth of a small population
 _CHAIN_BLOCKS = 200
 
 
@@ -181,6 +182,9 @@ def _record(found: list[Population], before: dict[str, Any]) -> dict[str, Any]:
         doubts.append(f"The standard error of the log evidence is {se:.1f}.")
     if min(effective_count(population.families) for population in found) < _MIN_FAMILIES:
         doubts.append("The particles descend from very few ancestors.")
+    ess = sum(least_ess(population.thetas, population.families) for population in found)
+    if ess < min(_MIN_ESS, len(found[0].thetas) / 20):
+        doubts.append(f"The effective sample size is only {ess:.0f}.")
     if max(population.memory for population in found) > _MAX_MEMORY:
         doubts.append(
             "The last moves left the particles near where they were, as in a funnel (non-centre "

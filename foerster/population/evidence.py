@@ -24,6 +24,13 @@ def effective_count(families: np.ndarray) -> float:
     return len(families) * len(families) / _variance(np.ones(len(families)), families)
 
 
+def least_ess(thetas: np.ndarray, families: np.ndarray) -> float:
+    """The smallest effective sample size of a coordinate's mean, if families are independent."""
+    columns = np.ascontiguousarray((thetas - thetas.mean(0)).T)
+    sizes = (np.square(x).sum() / (_variance(x, families) or math.nan) for x in columns)
+    return len(thetas) * min(sizes)
+
+
 class Lineage:
     """Who descends from whom, and the variance of the log evidence that follows from it.
 

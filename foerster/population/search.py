@@ -26,7 +26,7 @@ _WIDENING = 1.2  # keeps the climbing Gaussian from collapsing before it has arr
 _LEAST_RISE = 0.05  # in log density, for a round to be followed by another
 _CLIPPED = 3  # the largest weights count only as much as the next, so that luck raises no alarm
 _DEEP = 1.0  # in log density, above the highest particle
-_MAX_Z = 4.0
+_MAX_Z = 3.0  # under variances that are taken too large, so chance seldom reaches it
 
 
 class Search:

@@ -59,10 +59,12 @@ def low_and_high(share):
     fo.factor("modes", np.where(x[0] < 1, wide, narrow))
 
 
-def test_a_scout_s_mode_is_weighed_by_mass():
+def test_a_scout_s_mode_is_weighed_by_mass(tmp_path):
     post = fo.infer(low_and_high(0.9), fo.Metropolis(), seed=1)
     assert post["x"][..., 0].max() < 1
-    assert "no chain has been there" in repr(post.verdict)
+    post.save(tmp_path / "post.nc")
+    longer = fo.load(tmp_path / "post.nc", low_and_high(0.9)).extend(10)
+    assert all("no chain has been there" in repr(x.verdict) for x in (post, longer))
     post = fo.infer(low_and_high(1e-12), fo.Metropolis(), seed=1)
     fo.check(post, {"x": ([2, 0, 0], np.full(3, 0.001))})
 
