@@ -187,6 +187,7 @@ def calibrate(
     if not isinstance(method, Method):
         raise TypeError(f"The method must be one such as fo.NUTS() or fo.SMC(), not {method!r}.")
     seed = choose_seed(seed)
+    monitor.begin_run()
     truths = simulate(model, simulations, seed=seed)
     for site in as_model(model).trace().sites:
         if not np.isfinite(truths[site]).all():

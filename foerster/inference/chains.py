@@ -99,6 +99,7 @@ class ChainMethod(Method):
         self, post: Posterior, draws: int, executor: Any, progress: bool | None
     ) -> Posterior:
         require_count("draws", draws)
+        monitor.begin_run()
         run = Run(post.seed, executor, progress, None)
         longer = self.resume(post.fitted("extend"), run, draws, post)
         longer.verdict.warn()

@@ -13,6 +13,7 @@ from foerster.engine.array import Array
 from foerster.inference.filter import ParticleFilter, run_stages
 from foerster.inference.filter_run import Particles
 from foerster.inference.method import Method, Run
+from foerster.inference.monitor import begin_run
 from foerster.inference.swarm import FEWEST, LOSSES, RECOVERING
 from foerster.model.columns import Column, bind_rows, columns_of, joined, raw, with_values
 from foerster.model.feed import Feed, Rows
@@ -91,6 +92,7 @@ class Stream:
         """
         if not rows:
             raise TypeError("Name the arguments that have new rows, as in push(returns=[0.001]).")
+        begin_run()
         self._push(bind_rows(self._trace.model.arguments.arguments, rows))
 
     def _push(self, new: dict[str, Column]) -> None:
@@ -345,6 +347,7 @@ def stream(
     never renews them, so it warns once they have worn thin.
     """
     model, kind = as_model(model), _kind(method)
+    begin_run()
     trace = model.trace() if start is None else _fitted_trace(model, start)
     live = kind(model, trace, method, choose_seed(seed))
     live._begin(start)

@@ -72,3 +72,30 @@ def test_a_screen_gets_a_bar_that_says_when_numba_compiles(monkeypatch, screen):
         after = sys.stderr.getvalue().split("\r")[-1]
     assert "compiling" in during and "warm-up" not in during
     assert "warm-up 30" in after
+
+
+@pytest.mark.filterwarnings("ignore::foerster.InferenceWarning")
+@pytest.mark.parametrize("entry", ["extend", "calibrate", "stream", "push"])
+def test_no_other_run_leaves_earlier_draws_either(monkeypatch, entry):
+    @fo.model
+    def mean(y):
+        fo.observe("y", dist.Normal(fo.sample("mu", dist.Normal(0, 1)), 1), y)
+
+    def press(*arguments, **options):
+        raise KeyboardInterrupt
+
+    model = mean([1.0, 2.0])
+    post, live = fo.infer(model, seed=1), fo.stream(model, fo.SMC(), seed=1)
+    runs = {
+        "extend": lambda: post.extend(10),
+        "calibrate": lambda: fo.calibrate(model),
+        "stream": lambda: fo.stream(model, fo.SMC()),
+        "push": lambda: live.push(y=3.0),
+    }
+    monitor.keep("an older run", "")
+    monkeypatch.setattr(type(model), "trace", press)
+    monkeypatch.setattr(type(post), "fitted", press)
+    with pytest.raises(KeyboardInterrupt):
+        runs[entry]()
+    with pytest.raises(ValueError, match="No run was interrupted"):
+        fo.partial()
