@@ -97,9 +97,8 @@ def check_predictors(
             rows = missing.reshape(len(missing), -1).all(1)
             for axis in [a for a, length in enumerate(wrong.shape) if length == len(rows)][:1]:
                 np.moveaxis(wrong, axis, 0)[rows] = False
-        if not data_behind(node):  # an infinite constant is written on purpose
-            wrong &= np.isnan(value(node))
-        elif _is_absorbed(node, roots):
+        # An infinite constant is written on purpose.
+        if not data_behind(node) or _is_absorbed(node, roots):
             wrong &= np.isnan(value(node))
         if wrong.any():
             _refuse(site, node, wrong, "predictor")

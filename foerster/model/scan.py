@@ -51,7 +51,7 @@ def _row_of(rows: Any, stacks: dict[Node, Node]) -> Any:
         raise ValueError(
             "The rows of fo.scan are arrays with one row per step, not single numbers."
         )
-    row = graph.placeholder(rows.shape[1:])
+    row = graph.placeholder(rows.shape[1:], rows.node)
     stacks[row] = rows.node
     return rows.like(row, rows.axes and rows.axes[1:])
 
