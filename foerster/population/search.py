@@ -18,7 +18,8 @@ from foerster.population.mixture import Ellipsoid, Mixture, portable
 from foerster.population.target import Target
 
 SCOUTS = 600  # all miss a basin of 1% of the prior once in 400 runs
-_ASCENT_STEPS, _MOST_MODES = 60, 3
+_ASCENT_STEPS, _MOST_MODES = 400, 3
+_HEAT, _FINALISTS = 60, 12  # a thin mode takes long to climb, so after these steps only a few go on
 _LOWEST_PEAK = 6.0  # a narrow mode this far under the median particle holds no mass
 _ROUNDS, _DRAWS, _ELITE = 16, 600, 100
 _LONG_CLIMB = 3  # rounds; near a Gaussian, the climb ends sooner
@@ -142,9 +143,12 @@ def _ascend(
     with np.errstate(all="ignore"):
         slopes = found[:, :n] * whole.spread(found[:, :n])
         rates = 0.1 * np.sqrt(whole.squared_radius(thetas) / slopes.sum(1))
-        for _ in range(_ASCENT_STEPS):
+        for done in range(_ASCENT_STEPS):
             is_home = np.any([part.holds(thetas) for part in home[1:] or home], axis=0)
             is_away = ~is_home & np.isfinite(found).all(1) & np.isfinite(rates)
+            if done == _HEAT:
+                order = np.argsort(np.where(is_away, -found[:, n], np.inf), kind="stable")
+                is_away[order[_FINALISTS:]] = False
             thetas, found, rates = thetas[is_away], found[is_away], rates[is_away]
             if not len(thetas):
                 break

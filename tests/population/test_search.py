@@ -15,6 +15,11 @@ def test_a_mode_that_tempering_loses_is_found_and_given_its_share():
     assert post.verdict.ok
 
 
+def test_a_thin_mode_is_climbed_to_its_top():
+    thin = targets.thin_mode()
+    fo.check(fo.infer(thin.model, fo.SMC(), seed=2000), thin.answer)
+
+
 def test_moves_that_the_user_chose_are_kept_and_the_lack_is_reported():
     post = fo.infer(SMALL_BASIN.model, fo.SMC(particles=1000, moves=5), seed=1)
     assert "miss part of the posterior" in repr(post.verdict)

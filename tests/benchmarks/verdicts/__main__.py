@@ -9,7 +9,7 @@ from tests.benchmarks.verdicts import report
 from tests.benchmarks.verdicts.targets import HELD_OUT, TUNED, Target
 
 RUNS = {"NUTS": 20, "Metropolis": 20, "SMC": 8, "ParticleFilter": 20}  # on each target
-FIRST_SEED = 2000  # lower seeds are for development, so that these stay fresh
+FIRST_SEED = 3000  # lower seeds are for development, so that these stay fresh
 
 
 def outcome(target: Target, method: str, seed: int) -> str:
