@@ -5,9 +5,9 @@ from typing import Any
 
 from foerster import dist as dist
 from foerster.inference.infer import infer
-from foerster.inference.metropolis import Metropolis
+from foerster.inference.mcmc.metropolis import Metropolis
+from foerster.inference.mcmc.nuts import NUTS
 from foerster.inference.monitor import partial
-from foerster.inference.nuts import NUTS
 from foerster.model.groups import Groups, groups
 from foerster.model.scan import scan
 from foerster.model.sites import factor, observe, sample
@@ -28,9 +28,9 @@ __all__ = [
 # Imported on first use, so that a first fit waits for none of them.
 _MODULES = ("exact", "math", "plots", "population")
 _NAMES = {
-    "Block": "model.block",
-    "SMC": "inference.smc",
-    "ParticleFilter": "inference.filter",
+    "Block": "model.blocks.block",
+    "SMC": "inference.particles.smc.method",
+    "ParticleFilter": "inference.particles.filter.method",
     "stream": "inference.stream",
     "Stream": "inference.stream",
     "simulate": "posterior.predict",

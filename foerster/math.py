@@ -14,8 +14,9 @@ import numpy as np
 from numba import extending, types
 from numba.core.registry import cpu_target
 
-from foerster.engine import functions, portable, scalars, ufuncs
-from foerster.engine.array import Array, as_array, plain
+from foerster.engine.array import functions, ufuncs
+from foerster.engine.array.traced import Array, as_array, plain
+from foerster.engine.numeric import portable, scalars
 
 __all__ = [
     "logsumexp", "softmax", "log_softmax", "softplus", "solve_triangular", "cho_solve", "take",

@@ -8,7 +8,7 @@ import scipy.linalg
 import scipy.special
 
 import foerster as fo
-from foerster.engine.array import data
+from foerster.engine.array.traced import data
 from tests.engine.checker import check, close, run, traced
 
 RNG = np.random.default_rng(0)

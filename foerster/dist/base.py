@@ -13,14 +13,14 @@ import numpy as np
 
 from foerster.dist.supports import Support, in_full, real
 from foerster.engine import graph
-from foerster.engine.array import Array, as_array, as_shape, plain, tracer, tracing
-from foerster.engine.bounds import Range
-from foerster.engine.complements import shortfall
-from foerster.engine.functions import broadcast_to
+from foerster.engine.array.traced import Array, as_array, as_shape, plain, tracer, tracing
+from foerster.engine.graph.bounds import Range
+from foerster.engine.graph.complements import shortfall
+from foerster.engine.array.functions import broadcast_to
 from foerster.engine.graph import Node, Shape
-from foerster.engine.random import stream_key
-from foerster.engine.tape import lower, value
-from foerster.engine.ufuncs import elementwise, gate, where
+from foerster.engine.numeric.random import stream_key
+from foerster.engine.compile.tape import lower, value
+from foerster.engine.array.ufuncs import elementwise, gate, where
 
 TINY, HUGE = 2.2250738585072014e-308, 1e300
 

@@ -19,9 +19,9 @@ from foerster.dist.base import (
 from foerster.dist.continuous import LOG_TWO, Cauchy, Normal, StudentT, log_first_event
 from foerster.dist.saddle_point import if_large, log_poisson, log_split
 from foerster.dist.supports import Interval, nonnegative, positive, real, unit_interval
-from foerster.engine.array import FUNCTIONS, Array
+from foerster.engine.array.traced import FUNCTIONS, Array
 from foerster.engine.graph import Shape
-from foerster.engine.ufuncs import betaln, elementwise, where
+from foerster.engine.array.ufuncs import betaln, elementwise, where
 
 
 def _off_the_edge(d: Distribution, x: Array, shape: Array, edge: float = 0.0) -> Requirement:

@@ -21,11 +21,11 @@ from foerster.dist.supports import (
     unit_interval,
 )
 from foerster.dist.vectors import Increasing, simplex
-from foerster.engine.array import Array, as_array
-from foerster.engine.bounds import Range
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.graph.bounds import Range
 from foerster.engine.graph import Node, Shape
-from foerster.engine.tape import value
-from foerster.engine.ufuncs import elementwise, where
+from foerster.engine.compile.tape import value
+from foerster.engine.array.ufuncs import elementwise, where
 
 
 def _of_numbers(owner: Distribution, d: Any) -> Any:

@@ -21,10 +21,10 @@ from foerster.dist.vectors import (
     simplex,
     zero_sum,
 )
-from foerster.engine.array import Array, as_array
-from foerster.engine.functions import logsumexp, solve_triangular, stack
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.array.functions import logsumexp, solve_triangular, stack
 from foerster.engine.graph import Shape
-from foerster.engine.ufuncs import elementwise, gate, where
+from foerster.engine.array.ufuncs import elementwise, gate, where
 
 
 def length_of(title: str, size: Any) -> int:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.array import Array, as_array
-from foerster.engine.tape import value
-from foerster.engine.ufuncs import elementwise, where
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.compile.tape import value
+from foerster.engine.array.ufuncs import elementwise, where
 
 LARGE = 1e6  # below this the usual formulas are good to 1e-8
 

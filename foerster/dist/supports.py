@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.array import FUNCTIONS, Array, as_array
-from foerster.engine.bounds import Range, bounds
+from foerster.engine.array.traced import FUNCTIONS, Array, as_array
+from foerster.engine.graph.bounds import Range, bounds
 from foerster.engine.graph import Node, Shape
-from foerster.engine.tape import value as value_of
-from foerster.engine.ufuncs import elementwise, where
+from foerster.engine.compile.tape import value as value_of
+from foerster.engine.array.ufuncs import elementwise, where
 
 
 _ULPS = 8  # by which two ways to compute one number, such as NumPy's log and ours, may differ

@@ -9,11 +9,11 @@ import numpy as np
 
 from foerster.dist.supports import Interval, Support, counts, real
 from foerster.engine import graph
-from foerster.engine.array import Array, as_array
-from foerster.engine.bounds import Range
-from foerster.engine.functions import concatenate, logsumexp, take
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.graph.bounds import Range
+from foerster.engine.array.functions import concatenate, logsumexp, take
 from foerster.engine.graph import Node, Shape
-from foerster.engine.ufuncs import softplus
+from foerster.engine.array.ufuncs import softplus
 
 _TOLERANCE = 2e-6  # lets numbers that were computed in float32 pass
 

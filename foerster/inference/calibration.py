@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine import graph, rewrite
-from foerster.engine.array import Array
-from foerster.engine.random import stream_key, uniforms
-from foerster.engine.tape import lower, value
+from foerster.engine import graph
+from foerster.engine.array.traced import Array
+from foerster.engine.compile.tape import lower, value
+from foerster.engine.graph import rewrite
+from foerster.engine.numeric.random import stream_key, uniforms
 from foerster.inference import monitor
+from foerster.inference.mcmc.nuts import NUTS
 from foerster.inference.method import Method, Run
-from foerster.inference.nuts import NUTS
 from foerster.inference.remote import map_tasks
 from foerster.model.trace import Model, Scan, Site, as_model
 from foerster.options import choose_seed, require_count, require_number

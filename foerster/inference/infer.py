@@ -5,9 +5,9 @@ from __future__ import annotations
 from concurrent.futures import Executor
 from typing import Any
 
+from foerster.inference.mcmc.nuts import NUTS
 from foerster.inference.method import Method, Run
 from foerster.inference.monitor import begin_run
-from foerster.inference.nuts import NUTS
 from foerster.model.checks import trace_to_fit
 from foerster.model.trace import as_model
 from foerster.options import choose_seed, require_count

@@ -8,11 +8,11 @@ from typing import Any
 
 import foerster
 from foerster.inference.stream import Stream, resume, witness
+from foerster.model.fingerprint import Fingerprint, differences
 from foerster.model.series import Series
 from foerster.model.trace import Trace, as_model
 from foerster.posterior.carried import renaming
 from foerster.posterior.filtered import FilterPosterior
-from foerster.posterior.fingerprint import Fingerprint, differences
 from foerster.posterior.particles import ParticlePosterior
 from foerster.posterior.posterior import Posterior, tabulate
 from foerster.storage import format1

@@ -17,9 +17,9 @@ import numpy as np
 from foerster.inference import monitor
 
 if TYPE_CHECKING:
-    from foerster.inference.chains import Job, Results
+    from foerster.inference.mcmc.chains import Job, Results
+    from foerster.inference.mcmc.starts import State
     from foerster.inference.method import Run
-    from foerster.inference.starts import State
 
 _SLICE_SECONDS = 0.5  # what a lost worker costs, unless the model is slow to send
 _BYTES_PER_SLICE_SECOND = 1e7

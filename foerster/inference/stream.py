@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from foerster.engine.array import Array
-from foerster.inference.filter import ParticleFilter, run_stages
-from foerster.inference.filter_run import Particles
+from foerster.engine.array.traced import Array
 from foerster.inference.method import Method, Run
 from foerster.inference.monitor import begin_run
-from foerster.inference.swarm import FEWEST, LOSSES, RECOVERING
+from foerster.inference.particles.filter.method import ParticleFilter, run_stages
+from foerster.inference.particles.filter.run import Particles
+from foerster.inference.particles.filter.store import FEWEST, LOSSES, RECOVERING
 from foerster.model.columns import Column, bind_rows, columns_of, joined, raw, with_values
 from foerster.model.feed import Feed, Rows
+from foerster.model.fingerprint import Fingerprint, compare, fingerprint
 from foerster.model.trace import Model, Site, Trace, as_model
 from foerster.options import choose_seed
 from foerster.posterior.carried import renaming, signatures
 from foerster.posterior.filtered import history_table
-from foerster.posterior.fingerprint import Fingerprint, compare, fingerprint
 from foerster.posterior.particles import PAST, ParticlePosterior
 from foerster.posterior.posterior import Posterior, tabulate, variables_of
 from foerster.posterior.verdict import InferenceWarning, Verdict

@@ -10,10 +10,10 @@ import numpy as np
 
 from foerster.dist.base import Requirement
 from foerster.dist.supports import extended_real
-from foerster.engine import graph, rewrite
-from foerster.engine.array import Array
-from foerster.engine.graph import Node
-from foerster.engine.tape import value
+from foerster.engine import graph
+from foerster.engine.array.traced import Array
+from foerster.engine.compile.tape import value
+from foerster.engine.graph import Node, rewrite
 from foerster.model.data import Labels
 from foerster.model.trace import Lift, Model, Site, Trace, data_behind
 

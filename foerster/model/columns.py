@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine.array import Array, as_array
-from foerster.engine.tape import value
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.compile.tape import value
 from foerster.model.data import Labels, Table, bind, tidy, unshared
 from foerster.model.trace import Model
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine.array import Array, as_array, data, with_gaps_as_nan
-from foerster.engine.functions import broadcast_to, stack
+from foerster.engine.array.functions import broadcast_to, stack
+from foerster.engine.array.traced import Array, as_array, data, with_gaps_as_nan
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff"))  # a space of no width, and a byte order mark
 _ROW_NAMES = "_row_names"  # where a bound Series keeps an index of text

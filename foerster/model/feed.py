@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine import graph, rewrite
-from foerster.engine.array import Array, as_array, data, tracing
-from foerster.engine.graph import Node
-from foerster.engine.machine import Machine
-from foerster.engine.plan import ELEMENTWISE
-from foerster.engine.tape import lower, value
+from foerster.engine import graph
+from foerster.engine.array.traced import Array, as_array, data, tracing
+from foerster.engine.compile.plan import ELEMENTWISE
+from foerster.engine.compile.tape import lower, value
+from foerster.engine.graph import Node, rewrite
+from foerster.engine.vm.machine import Machine
 from foerster.model.checks import check_predictors, check_site
 from foerster.model.columns import Column, columns_of, joined, raw, with_values
 from foerster.model.series import Series, reads, step_reads, used_rows

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.array import Array, as_array
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node
-from foerster.engine.memory import LARGE
-from foerster.engine.tape import value
+from foerster.engine.native.memory import LARGE
 from foerster.model.data import Labels, bind, folded, refuse_twins, tidy
 from foerster.model.trace import current, data_behind
 

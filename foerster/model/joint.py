@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine import graph, sums
-from foerster.engine.array import Array, as_array
-from foerster.engine.functions import broadcast_to
-from foerster.engine.gradient import gradient
+from foerster.engine import graph
+from foerster.engine.array.functions import broadcast_to
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.compile import sums
+from foerster.engine.compile.tape import lower
 from foerster.engine.graph import Node
-from foerster.engine.machine import Tape
-from foerster.engine.tape import lower
+from foerster.engine.graph.gradient import gradient
+from foerster.engine.vm.machine import Tape
 from foerster.model.trace import Site, Trace
 from foerster.model.unfold import Unfolding, parts
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine import graph, rewrite
-from foerster.engine.array import Array, as_array
-from foerster.engine.graph import Node
+from foerster.engine import graph
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.graph import Node, rewrite
 from foerster.model.checks import check_predictors
 from foerster.model.data import Table
 from foerster.model.trace import Lift, Scan, Site, current

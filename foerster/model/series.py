@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.array import Array
+from foerster.engine.array.traced import Array
+from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node
-from foerster.engine.tape import value
 from foerster.model.trace import Scan, Site, Trace
 
 

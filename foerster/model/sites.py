@@ -9,10 +9,10 @@ from typing import Any
 from foerster.dist.base import Distribution
 from foerster.dist.discrete import Categorical, OrderedLogistic
 from foerster.engine import graph
-from foerster.engine.array import Array, as_array, as_shape
+from foerster.engine.array.traced import Array, as_array, as_shape
+from foerster.engine.compile.tape import value as value_of
 from foerster.engine.graph import Shape
-from foerster.engine.memory import require_memory
-from foerster.engine.tape import value as value_of
+from foerster.engine.native.memory import require_memory
 from foerster.model.checks import check_site
 from foerster.model.data import Labels, bind
 from foerster.model.groups import Groups

@@ -13,11 +13,17 @@ from typing import Any
 
 from foerster.dist.base import Distribution
 from foerster.engine import graph
-from foerster.engine.array import Array, as_array, require_operations, serial_numbers, tracing
-from foerster.engine.bounds import Range
+from foerster.engine.array.traced import (
+    Array,
+    as_array,
+    require_operations,
+    serial_numbers,
+    tracing,
+)
+from foerster.engine.array.views import Loan, TracingError, tracer
+from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node, Shape
-from foerster.engine.tape import value
-from foerster.engine.views import Loan, TracingError, tracer
+from foerster.engine.graph.bounds import Range
 from foerster.model.data import bind, unshared
 
 MAX_SITES = 100_000

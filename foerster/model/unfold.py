@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from foerster.dist.base import Random
-from foerster.engine import graph, rewrite
-from foerster.engine.array import Array, as_array, tracing
-from foerster.engine.bounds import Range
-from foerster.engine.functions import broadcast_to
-from foerster.engine.graph import Node, Shape
-from foerster.engine.ufuncs import where
+from foerster.engine import graph
+from foerster.engine.array.functions import broadcast_to
+from foerster.engine.array.traced import Array, as_array, tracing
+from foerster.engine.array.ufuncs import where
+from foerster.engine.graph import Node, Shape, rewrite
+from foerster.engine.graph.bounds import Range
 from foerster.model.checks import is_missing
 from foerster.model.trace import Scan, Site
 

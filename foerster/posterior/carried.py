@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine import graph, rewrite
-from foerster.engine.graph import Node, Shape
-from foerster.engine.tape import value
+from foerster.engine import graph
+from foerster.engine.compile.tape import value
+from foerster.engine.graph import Node, Shape, rewrite
+from foerster.model.fingerprint import scattered
 from foerster.model.series import Series, step_reads, used_rows
 from foerster.model.trace import Scan, Site
 from foerster.model.unfold import Unfolding
-from foerster.posterior.fingerprint import scattered
 
 Named = dict[str, np.ndarray]
 _STEPS = 16  # more than most lags, and too few for chaos to magnify rounding past the tolerance

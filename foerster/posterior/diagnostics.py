@@ -12,9 +12,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from foerster.engine.jit import inner, kernel
-from foerster.engine.memory import Pointer, address_of, aligned_zeros, at, doubles, pointer
-from foerster.engine.vectors import dot
+from foerster.engine.native.jit import inner, kernel
+from foerster.engine.native.memory import Pointer, address_of, aligned_zeros, at, doubles, pointer
+from foerster.engine.numeric.vectors import dot
 from foerster.options import cores
 
 _KEYS = ("mean", "sd", "q5", "q50", "q95", "mcse", "mcse_sd", "ess_bulk", "ess_tail", "r_hat")

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine import graph, rewrite
-from foerster.engine.graph import Node
+from foerster.engine import graph
+from foerster.engine.graph import Node, rewrite
 from foerster.model.columns import bind_rows, columns_of
 from foerster.model.data import bind
 from foerster.model.feed import Feed, sources

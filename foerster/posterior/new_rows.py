@@ -15,8 +15,8 @@ import numpy as np
 
 from foerster.dist import MvNormal
 from foerster.engine import graph
-from foerster.engine.array import Array, data
-from foerster.engine.tape import lower
+from foerster.engine.array.traced import Array, data
+from foerster.engine.compile.tape import lower
 from foerster.model.data import Labels, Table
 from foerster.model.trace import Model, Scan, Site, Trace
 from foerster.model.unfold import Unfolding

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from foerster.engine import graph
+from foerster.engine.compile.rows import Rows
+from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node
-from foerster.engine.machine import Machine, Tape
-from foerster.engine.memory import require_memory
-from foerster.engine.rows import Rows
-from foerster.engine.tape import lower, value
+from foerster.engine.native.memory import require_memory
+from foerster.engine.vm.machine import Machine, Tape
 from foerster.model.trace import Site, Trace
 from foerster.model.unfold import Unfolding
 from foerster.options import cores

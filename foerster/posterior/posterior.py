@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from foerster.engine.array import Array
+from foerster.engine.array.traced import Array
 from foerster.engine.graph import Shape
 from foerster.model.trace import Trace, site_name
 from foerster.posterior import diagnostics, display

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine import graph, rewrite
-from foerster.engine.array import Array, as_array
-from foerster.engine.graph import Node
-from foerster.engine.random import stream_key
-from foerster.engine.tape import lower
-from foerster.engine.ufuncs import where
+from foerster.engine import graph
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.array.ufuncs import where
+from foerster.engine.compile.tape import lower
+from foerster.engine.graph import Node, rewrite
+from foerster.engine.numeric.random import stream_key
 from foerster.model.data import Labels, Table, as_row, bind
+from foerster.model.fingerprint import compare
 from foerster.model.trace import Model, Site, Trace, as_model, site_name
 from foerster.model.unfold import Unfolding
 from foerster.options import choose_seed, require_count
-from foerster.posterior.fingerprint import compare
 from foerster.posterior.new_rows import require_separate_rows
 from foerster.posterior.pointwise import fitted_latents, map_draws
 from foerster.posterior.unseen import require_populations, unseen_axes

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from foerster.engine.jit import kernel
-from foerster.engine.memory import pointer
+from foerster.engine.native.jit import kernel
+from foerster.engine.native.memory import pointer
 from foerster.posterior.diagnostics import in_chunks
 
 _SHORTEST_TAIL = 5

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from foerster.engine import graph, rewrite
-from foerster.engine.graph import Node
+from foerster.engine import graph
+from foerster.engine.graph import Node, rewrite
 from foerster.model.trace import Site, Trace
 from foerster.model.unfold import Unfolding
 

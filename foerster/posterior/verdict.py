@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine import sums
-from foerster.engine.array import tracing
-from foerster.engine.tape import lower
+from foerster.engine.array.traced import tracing
+from foerster.engine.compile import sums
+from foerster.engine.compile.tape import lower
 from foerster.model.trace import Site
 from foerster.model.unfold import Unfolding
 from foerster.posterior import diagnostics

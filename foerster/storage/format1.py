@@ -18,22 +18,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from foerster.engine import graph, rewrite
-from foerster.engine.array import Array, as_array
-from foerster.engine.graph import Node
-from foerster.engine.machine import Tape
-from foerster.engine.tape import lower, value
-from foerster.engine.ufuncs import where
-from foerster.inference.filter_lineage import CALM_STRETCHES, FEW
-from foerster.inference.filter_run import Particles, concentration, variance_since
-from foerster.inference.filter_stages import Stage
+from foerster.engine import graph
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.array.ufuncs import where
+from foerster.engine.compile.tape import lower, value
+from foerster.engine.graph import Node, rewrite
+from foerster.engine.vm.machine import Tape
+from foerster.inference.particles.filter.lineage import CALM_STRETCHES, FEW
+from foerster.inference.particles.filter.run import Particles, concentration, variance_since
+from foerster.inference.particles.filter.stages import Stage
+from foerster.model import fingerprint as today
 from foerster.model.columns import columns_of
 from foerster.model.feed import Feed, Rows, sources
+from foerster.model.fingerprint import Fingerprint, Formulas
 from foerster.model.series import Series, reads, step_reads, used_rows
 from foerster.model.trace import Site, Trace, data_behind
 from foerster.model.unfold import Unfolding
-from foerster.posterior import fingerprint as today
-from foerster.posterior.fingerprint import Fingerprint, Formulas
 from foerster.storage.netcdf import Record, label_of, verify
 
 if TYPE_CHECKING:

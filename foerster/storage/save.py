@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from foerster.model.fingerprint import fingerprint
 from foerster.model.series import Series
 from foerster.posterior.carried import signatures
-from foerster.posterior.fingerprint import fingerprint
 from foerster.posterior.pointwise import holds_all_latents
 from foerster.posterior.posterior import variables_of
 from foerster.storage.arviz import groups_of

@@ -8,7 +8,7 @@ from scipy import stats
 import foerster as fo
 from foerster import dist
 from foerster.dist.vectors import Increasing
-from foerster.engine.array import as_array, plain
+from foerster.engine.array.traced import as_array, plain
 from foerster.model.joint import Joint
 
 INF = np.inf

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from foerster.engine import graph, rewrite
-from foerster.engine.array import Array, as_array, data, tracing
-from foerster.engine.gradient import gradient
-from foerster.engine.tape import lower, value
+from foerster.engine import graph
+from foerster.engine.array.traced import Array, as_array, data, tracing
+from foerster.engine.compile.tape import lower, value
+from foerster.engine.graph import rewrite
+from foerster.engine.graph.gradient import gradient
 
 
 def parts(result):

@@ -7,7 +7,7 @@ import pytest
 
 import foerster as fo
 from foerster import dist, exact
-from foerster.inference.resampling import SCHEMES
+from foerster.inference.particles.resampling import SCHEMES
 from tests.inference.series_models import NILE, assert_same, kalman, last, nile, volatility
 from tests.models import RETURNS
 

@@ -18,7 +18,7 @@ import scipy.stats
 
 import foerster as fo
 from foerster import dist
-from foerster.engine import array
+from foerster.engine.array import traced
 from foerster.model.joint import Joint
 
 X = np.array([0.0, 1, 1, 0, 1, 0])
@@ -422,7 +422,7 @@ def test_a_label_that_is_nearly_a_fitted_one_is_refused(fitted, new):
 
 
 def test_an_endless_model_stops_at_the_limit(monkeypatch):
-    monkeypatch.setattr(array, "MAX_OPERATIONS", 10_000)
+    monkeypatch.setattr(traced, "MAX_OPERATIONS", 10_000)
 
     def endless(a, v):
         while True:

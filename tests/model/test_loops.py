@@ -8,8 +8,8 @@ import pytest
 
 import foerster as fo
 from foerster import dist
-from foerster.engine.array import data, tracing
-from foerster.engine.tape import value
+from foerster.engine.array.traced import data, tracing
+from foerster.engine.compile.tape import value
 from foerster.model.joint import Joint
 from tests.engine.checker import check
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import foerster as fo
-from tests.population.targets import rate, thinned
+from tests.inference.particles.smc.targets import rate, thinned
 
 
 @pytest.fixture(scope="module", params=[fo.Metropolis(), fo.SMC(particles=300, runs=2, moves=1)])

@@ -5,7 +5,7 @@ import pytest
 
 import foerster as fo
 from foerster import dist
-from foerster.posterior.fingerprint import compare, differences, fingerprint
+from foerster.model.fingerprint import compare, differences, fingerprint
 
 RANDOM = np.random.default_rng(0)
 

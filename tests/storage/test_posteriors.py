@@ -14,7 +14,7 @@ import xarray as xr
 
 import foerster as fo
 from foerster import dist
-from foerster.posterior.fingerprint import differences, fingerprint
+from foerster.model.fingerprint import differences, fingerprint
 from foerster.storage import netcdf
 from tests.models import BOOK, ROOT
 

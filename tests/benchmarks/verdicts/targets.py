@@ -10,8 +10,8 @@ from scipy import special, stats
 
 import foerster as fo
 from foerster import dist, exact
+from tests.inference.particles.smc import targets as closed_forms
 from tests.models import BOOK, EXACT, ROOT, moments
-from tests.population import targets as closed_forms
 
 SAMPLERS = ("NUTS", "Metropolis", "SMC")
 WITHOUT_GRADIENT = ("Metropolis", "SMC")

@@ -1,0 +1,249 @@
+"""From planned steps to instructions over one arena."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from foerster.engine import graph
+from foerster.engine.compile.plan import ELEMENTWISE, Step, plan
+from foerster.engine.graph import Node
+from foerster.engine.native.lanes import WIDTH
+from foerster.engine.native.memory import LARGE, aligned, padded, require_memory, room_for
+from foerster.engine.vm.constants import REGION, Pool
+from foerster.engine.vm.formulas import FORMULAS
+from foerster.engine.vm.instructions import FIELDS, LOOPING, SHORT, SINGLE, TRIANGULAR, Op
+from foerster.engine.vm.machine import Callout, Tape
+
+_OPCODES = {op.name: int(op) for op in Op}
+_NANOSECONDS = {  # for each element
+    op.name: 0.7 if Op.exp <= op < Op.stop or Op.take <= op < Op.matmul else 0.1 for op in Op
+}
+_LANES = np.eye(WIDTH)
+_FILLS_A_VECTOR = {*FORMULAS, *SINGLE, "segment"}
+
+
+def in_range(index: np.ndarray, length: int) -> bool:
+    flat = index.ravel()
+    pieces = (flat[start : start + LARGE] for start in range(0, flat.size, LARGE))
+    is_whole = all((piece == np.floor(piece)).all() for piece in pieces)
+    return not index.size or bool(is_whole and index.min() >= 0 and index.max() < length)
+
+
+class Assembler:
+    """Gives each step a place in the arena, and reuses a place once its value is dead."""
+
+    def __init__(self, value: Callable[[Node], np.ndarray]) -> None:
+        self.value = value  # of a known node, which may take a tape of its own
+        self.code: list[int] = []
+        self.callouts: dict[int, Callout] = {}
+        self.pool = Pool()
+        self.free: dict[int, list[int]] = defaultdict(list)
+        self.arena_size = self.noises = 0
+        self.cost = 0.0
+        self.held: int | None = None  # the place whose vector is in the register too
+
+    def tape(self, source: Node, output: Node) -> Tape:
+        self.allocate(source.size)
+        if source.size == 1:
+            self.emit("splat", 0, 0)
+        (place,) = self.assemble([output], {source: 0})
+        if place >= REGION:
+            place, pooled = self.allocate(output.size), place
+            self.copy(place, pooled, output.size)
+        self.emit("stop")
+        require_memory(self.arena_size + self.pool.size, "The model's arrays")
+        code = np.array(self.code, np.int64).reshape(-1, FIELDS)
+        sizes = self.arena_size, source.size, place, output.size
+        return Tape(code, self.pool.regions(), *sizes, self.callouts, self.cost)
+
+    def emit(
+        self, op: str, out: int = 0, *places: int, n: int = 0, i: int = 0, j: int = 0, k: int = 0
+    ) -> None:
+        name = op
+        if 0 < n <= WIDTH and (op, 0) in SHORT:
+            form = places.index(self.held) + 1 if self.held in places else 0
+            name = SHORT.get((op, form), SHORT[op, 0])
+        if op not in LOOPING:
+            self.held = out if name != op or op in SINGLE else None
+        self.code += _OPCODES[name], out, *(*places, 0, 0, 0)[:3], n, i, j, k
+        self.cost += 2 + _NANOSECONDS[op] * n * (i * j if op == "matmul" else 1)
+
+    @property
+    def line(self) -> int:
+        return len(self.code) // FIELDS
+
+    def copy(self, out: int, source: int, size: int) -> None:
+        if size and out != source:
+            self.emit("copy", out, source, n=size, i=-1)
+
+    def allocate(self, size: int) -> int:
+        room = room_for(size)
+        if self.free[room]:
+            return self.free[room].pop()
+        self.arena_size = aligned(self.arena_size, size) + room
+        return self.arena_size - room
+
+    def index(self, node: Node) -> int:
+        return self.pool.copy(node, self.value(node), as_index=True)
+
+    def assemble(self, outputs: Sequence[Node], inputs: dict[Node, int]) -> list[int]:
+        """Emit the code for `outputs`, and return their places."""
+        steps, results = plan(outputs, inputs)
+        reserved = self.reserve(results[0])
+        for step in steps:
+            if step.op == "known":
+                continue
+            if step.op == "input":
+                step.place = inputs[step.node]
+            elif step.op == "view":
+                step.place = self.place(step.args[0]) + step.node.attr
+            else:
+                dying = [dead for dead in step.last_reader_of if dead not in reserved]
+                if not step.place and (old := _overwritten(step, dying)):
+                    step.place = old.place
+                    dying.remove(old)
+                step.place = step.place or self.allocate(step.node.size)
+                if step.node.size:
+                    self.lower(step)
+                for dead in dying:
+                    self.free[room_for(dead.node.size)].append(dead.place)
+        return [self.place(step) for step in results]
+
+    def reserve(self, result: Step) -> set[Step]:
+        """Pieces that are whole vectors overrun nothing, so they can be made in their pack."""
+        reserved = set()
+        if result.op == "pack" and not any(arg.node.size % WIDTH for arg in result.args):
+            result.place = place = self.allocate(result.node.size)
+            for arg in result.args:
+                if arg.op in FORMULAS and arg.node.size and arg not in reserved:
+                    arg.place = place
+                    reserved.add(arg)
+                place += arg.node.size
+        return reserved
+
+    def place(self, step: Step) -> int:
+        if step.op != "known":
+            return step.place
+        array = self.value(step.node)
+        borrowed = self.pool.borrow(array) if array.flags.c_contiguous else None
+        return borrowed or self.pool.copy(step.node, array)
+
+    def lower(self, step: Step) -> None:
+        op, node, out = step.op, step.node, step.place
+        if op in ("take", "scatter"):
+            self.lower_indexing(step)
+        elif op == "matmul":
+            self.lower_product(step)
+        elif op in ELEMENTWISE:
+            i, j, k, *_ = *[-(arg.node.size != 1) for arg in step.args], 0, 0
+            self.emit(op, out, *map(self.place, step.args), n=node.size, i=i, j=j, k=k)
+        else:
+            self.lower_structure(step, [self.place(arg) for arg in step.args])
+        if node.size == 1 and op not in _FILLS_A_VECTOR:
+            self.emit("splat", out, out)
+
+    def lower_structure(self, step: Step, places: list[int]) -> None:
+        op, node, out = step.op, step.node, step.place
+        if op == "segment":
+            self.emit("splat", out, places[0] + node.attr)
+        elif op == "pack" and node.size <= WIDTH and all(x.node.size == 1 for x in step.args):
+            # In the register: a load waits long for a vector that several stores have made.
+            for lane, place in enumerate(places[1:], 1):
+                mask = self.pool.copy(lane, _LANES[lane])
+                self.emit("where", out, mask, place, out if lane > 1 else places[0], n=WIDTH)
+        elif op == "pack":
+            for arg, place in zip(step.args, places):
+                self.copy(out, place, arg.node.size)
+                out += arg.node.size
+        elif op in SINGLE:
+            self.emit(op, out, *places, n=step.args[0].node.size)
+        elif op in ("sum", "max", "shift", "broadcast", "cumsum"):
+            outer, n, inner, *backwards = node.attr
+            op = "max" if op == "shift" else op
+            self.emit(op, out, places[0], n=n, i=outer, j=inner, k=any(backwards))
+        elif op == "transpose":
+            index = graph.constant(np.arange(node.size).reshape(node.shape[::-1]).T)
+            self.emit("take", out, places[0], self.index(index), n=node.size)
+        elif op == "recurrence":
+            self.emit(op, out, *places, n=node.size - 1, i=-(node.args[0].size > 1), k=node.attr)
+        elif op == "matrix_recurrence":
+            (steps, k), varies = node.args[1].shape, len(node.args[0].shape) > 2
+            self.emit(op, out, *places, n=steps, i=k, j=k * k * varies, k=node.attr)
+            self.cost += steps * (3 + 1.5 * k)
+        elif op in ("log_recurrence", "log_recurrence_slopes"):
+            steps, states, stride = node.attr
+            self.emit(op, out, *places, n=steps, i=states, j=stride)
+            self.cost += steps * (10 + states * padded(states) // 2)
+        elif op in TRIANGULAR:
+            self.emit(op, out, *places, n=node.shape[0], i=node.shape[1])
+            self.cost += 0.03 * node.size * node.shape[0]
+        elif op in ("uniform", "normal"):
+            self.emit(op, out, n=node.size, i=self.noises)
+            self.noises += 1
+        elif op == "call":
+            self.callouts[self.line] = node.attr
+            self.cost += 5000
+            self.emit(op, out, places[0])
+        else:
+            self.lower_loop(node, out, places)
+
+    def lower_product(self, step: Step) -> None:
+        """The matrix beside a vector may be a block of a large one, with rows `stride` apart."""
+        (rows, shared), columns = step.node.args[0].shape, step.node.shape[1]
+        side, stride, borrowed = int(columns > 1), columns if columns > 1 else shared, None
+        if step.args[side].op == "known" and (rows == 1 or columns == 1):
+            matrix = self.value(step.node.args[side])
+            if matrix.strides[1] == 8 and (borrowed := self.pool.borrow(matrix)):
+                stride = matrix.strides[0] // 8
+        places = [
+            borrowed if borrowed and at == side else self.place(x) for at, x in enumerate(step.args)
+        ]
+        self.emit("matmul", step.place, *places, i=rows, n=shared, j=columns, k=stride)
+
+    def lower_indexing(self, step: Step) -> None:
+        (source, index), inner = step.args, step.node.attr
+        rows = (source if step.op == "take" else step).node.size // max(inner, 1)
+        op, n = step.op, index.node.size
+        if (
+            inner == 1
+            and rows < 2**31
+            and index.op == "known"
+            and in_range(self.value(index.node), rows)
+        ):
+            positions = self.index(index.node)
+        else:
+            op, positions = f"{op}_checked", self.place(index)
+        self.emit(op, step.place, self.place(source), positions, n=n, i=rows, j=inner)
+
+    def lower_loop(self, node: Node, out: int, places: list[int]) -> None:
+        body, counter = node.attr, self.allocate(1)
+        starts, rows, closures = body.group(places)
+        histories = [out + offset for offset in body.offsets()[:-1]]
+        inputs = {x: self.allocate(x.size) for x in (*body.states, *body.rows)}
+        for state, history, start in zip(body.states, histories, starts):
+            self.copy(history, start, state.size)
+        self.emit("enter_loop", 0, 0, counter)
+        # One state goes round by a copy, and so in the register if it is short.
+        carried = body.states[-1]
+        self.emit("copy", inputs[carried], starts[-1], n=carried.size, i=-1)
+        top, before = self.line, self.cost
+        for row, source in zip(inputs, (*histories, *rows)):
+            if row is not carried:
+                op = "read_number" if row.size == 1 else "read_row"
+                self.emit(op, inputs[row], source, counter, n=row.size)
+        results = self.assemble(body.next, inputs | dict(zip(body.closures, closures)))
+        for state, history, result in zip(body.states, histories, results):
+            self.emit("write_row", history + state.size, result, counter, n=state.size)
+        self.emit("copy", inputs[carried], results[-1], n=carried.size, i=-1)
+        self.emit("repeat_loop", 0, 0, counter, n=body.length, i=self.line - top)
+        self.cost += (self.cost - before) * body.length
+
+
+def _overwritten(step: Step, dying: list[Step]) -> Step | None:
+    """An operand whose place a long result can take, which halves the traffic to the cache."""
+    if step.op not in FORMULAS or step.node.size <= WIDTH:
+        return None
+    return next((x for x in dying if x in step.args and x.node.size == step.node.size), None)

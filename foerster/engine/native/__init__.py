@@ -1,0 +1,1 @@
+"""The only code that touches numba's or LLVM's insides."""

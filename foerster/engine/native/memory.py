@@ -1,0 +1,126 @@
+"""Raw pointers for kernels, and the padded, aligned buffers that they point into."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import psutil
+from numba import extending, types
+
+from foerster.engine.native.lanes import WIDTH
+
+Pointer = Any  # a numba CPointer
+LARGE = 1 << 17  # doubles, from which a further copy of an array counts
+intrinsic: Any = extending.intrinsic  # its declared type describes the typer, not the result
+
+
+def padded(size: int) -> int:
+    """`size` rounded up to whole vectors."""
+    return (size + WIDTH - 1) // WIDTH * WIDTH
+
+
+def room_for(size: int) -> int:
+    """`size` with a vector to spare, for a sweep that starts anywhere or for sixteen normals."""
+    return padded(size) + WIDTH
+
+
+def alignment(size: int) -> int:
+    """Where an array may start, in doubles.
+
+    A CPU holds back a load that matches a recent store in its last twelve address bits. So a loop
+    that writes a little ahead of where it reads, modulo 4 KB, can take seven times as long.
+    """
+    return WIDTH if size < 80 else 64 if size < 400 else 128
+
+
+def aligned(place: int, size: int) -> int:
+    """The first place from this one on where an array of `size` may start."""
+    return place + -place % alignment(size)
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+@cache
+def _installed_bytes() -> int:
+    return psutil.virtual_memory().total
+
+
+def require_memory(count: int, what: str) -> None:
+    """Refuse `count` doubles that this machine could never hold."""
+    if 8 * count > _installed_bytes():
+        raise ValueError(
+            f"{what} would take {8 * count / 1e9:,.1f} GB, and the limit is this machine's "
+            f"{_installed_bytes() / 1e9:,.1f} GB of memory. Ask for fewer."
+        )
+
+
+def aligned_zeros(size: int) -> np.ndarray:
+    """`size` doubles that start as `alignment` asks, with a spare vector behind them."""
+    raw = np.zeros(size + WIDTH + alignment(size))
+    start = -address_of(raw) // 8 % alignment(size)
+    return raw[start : start + size]
+
+
+def as_doubles(array: np.ndarray) -> np.ndarray:
+    """A copy. A tape can read a large one in place: it is padded, and by columns if it is tall."""
+    if array.size < LARGE:
+        return np.array(array, np.float64, order="C")
+    is_tall = array.ndim == 2 and array.shape[0] > array.shape[1]
+    copy = aligned_zeros(array.size).reshape(array.shape, order="F" if is_tall else "C")
+    for start in range(0, len(array), 1024):  # a piece at a time turns round in cache
+        copy[start : start + 1024] = array[start : start + 1024]
+    return copy
+
+
+def _from_address(element: Any) -> Any:
+    @intrinsic
+    def cast(context: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(element)(types.int64), emit
+
+    return cast
+
+
+doubles, integers, indices = map(_from_address, (types.float64, types.int64, types.int32))
+
+
+@intrinsic
+def pointer(context: Any, array: Any) -> Any:
+    """A pointer to the first element of a contiguous array, which the caller keeps alive."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.make_array(array)(context, builder, values[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic
+def at(context: Any, base: Any, offset: Any) -> Any:
+    """The pointer `offset` elements on."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.gep(values[0], [values[1]])
+
+    return base(base, types.int64), emit
+
+
+@intrinsic
+def address_at(context: Any, base: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(values[0], context.get_value_type(types.int64))
+
+    return types.int64(base), emit
+
+
+@intrinsic
+def bits_of(context: Any, base: Any) -> Any:
+    """The same memory as integers, which are quicker to compare."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.int64)(base), emit

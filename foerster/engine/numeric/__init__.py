@@ -1,0 +1,1 @@
+"""Mathematics and random numbers that give the same bits on every CPU."""

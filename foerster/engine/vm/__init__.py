@@ -1,0 +1,1 @@
+"""The virtual machine that runs tapes. It knows no graph."""

@@ -1,0 +1,84 @@
+"""The tape's instruction set."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple, cast
+
+from llvmlite import ir
+from numba import types
+
+from foerster.engine.native.lanes import INT64, arity
+from foerster.engine.native.memory import intrinsic
+from foerster.engine.vm.formulas import ARITHMETIC, FORMULAS
+from foerster.engine.vm.log_totals import SPLITS
+
+# Operations that loop on their values, and so run one element at a time.
+ITERATIVE = (
+    "log_betainc", "log_gammainc", "log_gammaincc",
+    "log_gamma_variate", "poisson_variate", "binomial_variate",
+)  # fmt: skip
+_SUMS = ("dot", "total", "gated_dot", "gated_total")
+SINGLE = ("splat", *_SUMS, *(f"total_{op}" for op in SPLITS))
+TRIANGULAR = ("cholesky", "cholesky_slopes", "solve_triangular", "solve_transposed")
+RARE = (*ITERATIVE, *TRIANGULAR, "matrix_recurrence", "log_recurrence", "log_recurrence_slopes")
+LOOPING = ("enter_loop", "read_number", "read_row", "write_row", "repeat_loop")
+_STRUCTURAL = (
+    "stop", *SINGLE, *LOOPING, "sum", "max", "broadcast", "cumsum", "recurrence",
+    "take", "scatter", "take_checked", "scatter_checked", "matmul",
+    "uniform", "normal", "call",
+)  # fmt: skip
+
+
+# The commonest operations have forms for a single vector, which need no loop and leave their result
+# in a register as well. Form k takes its k-th operand from there, which spares it the wait for
+# memory, and form 0 takes none.
+_COMMON = ("exp", "exp_product", "log", "log1p", "decay", "softplus", "expit", "share")
+SHORT = {
+    (name, form): f"{name}.{form}"
+    for name in (*ARITHMETIC, *_COMMON)
+    for form in range(arity(FORMULAS[name]) + 1)
+} | {(name, 0): f"{name}.0" for name in ("dot", "total")}
+Op: Any = cast(Any, IntEnum)("Op", [*FORMULAS, *_STRUCTURAL, *RARE, *SHORT.values()])
+
+
+class Instruction(NamedTuple):
+    """`out`, `a`, `b` and `c` are addresses; `n`, `i`, `j` and `k` are sizes and flags.
+
+    A single number fills a whole vector, so an elementwise operation needs no scalar variant: its
+    `i`, `j` and `k` mask the position in `a`, `b` and `c`, with -1 for an array and 0 for a number.
+    """
+
+    op: int
+    out: int = 0
+    a: int = 0
+    b: int = 0
+    c: int = 0
+    n: int = 0
+    i: int = 0
+    j: int = 0
+    k: int = 0
+
+
+FIELDS = len(Instruction._fields)
+ADDRESSES = slice(1, 5)
+_INSTRUCTION = types.NamedUniTuple(types.int64, FIELDS, Instruction)
+
+
+@intrinsic
+def fetch(context: Any, code: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        fields = [builder.load(builder.gep(values[0], [INT64(i)])) for i in range(FIELDS)]
+        return context.make_tuple(builder, _INSTRUCTION, fields)
+
+    return _INSTRUCTION(code), emit
+
+
+@intrinsic
+def call_address(context: Any, function: Any, first: Any, second: Any) -> Any:
+    """Call the C function `void function(int64, int64)`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [INT64, INT64])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), emit

@@ -1,0 +1,76 @@
+"""The instructions that few models need, which are compiled when a tape first holds one."""
+
+from functools import cache
+from typing import Any
+
+from numba import types
+
+from foerster.engine.native.jit import inner, shared
+from foerster.engine.native.memory import at, doubles, integers
+from foerster.engine.numeric import incomplete, log_recurrence, matrices, variates
+from foerster.engine.numeric.scalars import fma
+from foerster.engine.vm.instructions import Instruction, Op, fetch
+
+
+@inner
+def _recur_rows(x: Instruction) -> None:
+    """s' = s a + b for n rows of i numbers, from the end if k is set. j is the stride of a."""
+    out, a, b, width = doubles(x.out), doubles(x.a), doubles(x.b), x.i
+    for column in range(width):
+        out[x.k * x.n * width + column] = doubles(x.c)[column]
+    for done in range(x.n):
+        t = x.n - 1 - done if x.k else done
+        old, new, factors = (
+            at(out, (t + x.k) * width),
+            at(out, (t + 1 - x.k) * width),
+            at(a, t * x.j),
+        )
+        for column in range(width):
+            total = b[t * width + column]
+            for row in range(width):
+                if old[row] != 0.0:
+                    total = fma(old[row], factors[row * width + column], total)
+            new[column] = total
+
+
+@inner
+def _iterative(op: int, a: float, b: float, c: float) -> float:
+    if op == Op.log_betainc:
+        return incomplete.log_betainc(a, b, c)
+    if op == Op.log_gammainc:
+        return incomplete.log_gammainc(a, b)
+    if op == Op.log_gammaincc:
+        return incomplete.log_gammaincc(a, b)
+    if op == Op.log_gamma_variate:
+        return variates.log_gamma_variate(a, b)
+    if op == Op.poisson_variate:
+        return variates.poisson_variate(a, b)
+    return variates.binomial_variate(a, b, c)
+
+
+def _run(address: int, unused: int) -> None:
+    x = fetch(integers(address))
+    out, a, b, c = doubles(x.out), doubles(x.a), doubles(x.b), doubles(x.c)
+    if x.op == Op.matrix_recurrence:
+        _recur_rows(x)
+    elif x.op == Op.log_recurrence:
+        log_recurrence.forward(out, a, b, log_recurrence.Sizes(x.n, x.i, x.j))
+    elif x.op == Op.log_recurrence_slopes:
+        log_recurrence.backward(out, a, b, log_recurrence.Sizes(x.n, x.i, x.j))
+    elif x.op == Op.cholesky:
+        matrices.cholesky(out, a, x.n)
+    elif x.op == Op.cholesky_slopes:
+        matrices.cholesky_slopes(out, a, b, x.n)
+    elif x.op == Op.solve_transposed:
+        matrices.solve_transposed(out, a, b, x.n, x.i)
+    elif x.op == Op.solve_triangular:
+        matrices.solve_lower(out, a, b, x.n, x.i)
+    else:
+        for e in range(x.n):
+            out[e] = _iterative(x.op, a[e & x.i], b[e & x.j], c[e & x.k])
+
+
+@cache
+def runner() -> Any:
+    """The C function that runs the instruction at an address."""
+    return shared(_run, types.void(types.int64, types.int64))

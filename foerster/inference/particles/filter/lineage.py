@@ -1,0 +1,153 @@
+"""Resampling a filter's particles, and tracing their families for the errors and the verdict.
+
+A filter loses its state when the data lead to where it has almost no particles. Then the same few
+families, those at the cloud's edge, win one weighting after another, and together the weightings
+add far more to the evidence's variance than each would alone. The estimate of that variance cannot
+see beyond the edge, so it is then far too small. A cumulative sum of the excess (Page 1954) tells.
+"""
+
+from foerster.engine.native.jit import inner
+from foerster.engine.native.memory import Pointer, at, bits_of, pointer
+from foerster.engine.numeric import scalars
+from foerster.engine.numeric.scalars import log
+from foerster.engine.numeric.vectors import largest
+from foerster.inference.particles.filter.store import (
+    BASE,
+    ESS,
+    EXCESS,
+    FEWEST,
+    FIRST_LOSS,
+    FIRST_VALUE,
+    LAST_LOSS,
+    LOSSES,
+    NEWER,
+    NORM,
+    OLDER,
+    RECOVERING,
+    TICK,
+    TOTAL,
+    VARIANCE,
+    WEIGHT,
+    Swarm,
+    Wiring,
+    inherited,
+    stored,
+)
+from foerster.inference.particles.resampling import choose_ancestors
+
+FEW = 5  # effective particles, or families, from which no error can be estimated
+_ALLOWANCE = 8  # times a weighting's own variance, which a filter that forgets seldom exceeds
+# The most excess, over N^(2/3). Against Kalman's filter, errors begin to fail at about twice this
+# with 10,000 particles. With a few hundred, a healthy filter comes close to it.
+_MOST_EXCESS = 24
+_HEAVIEST = 0.1  # one particle's share of the weight. More marks an outlier beyond the edge.
+_MOST_MEMORY = 0.5  # the share of a value's variance between families, once it has forgotten them
+_CALM = 4  # older over newer concentration. It is 2 if no family has a lasting advantage.
+CALM_STRETCHES = 2  # after a loss, these renew both sets of labels
+
+
+@inner
+def _concentration(n: int, labels: Pointer, weights: Pointer, total: float) -> float:
+    """The sum of the squared shares of weight that families hold. Kin are adjacent."""
+    run = weights[0]
+    squares = run * run
+    for i in range(1, n):  # products, where choices would be branches that nobody can predict
+        kin, before = 1.0 * (labels[i] == labels[i - 1]), run
+        run = scalars.fma(kin, before, weights[i])
+        squares += weights[i] * scalars.fma(kin, before, run)
+    return squares / (total * total)
+
+
+@inner
+def _equal_concentration(n: int, row: Pointer) -> float:
+    """`_concentration` for equal weights, in whole numbers, which is far quicker."""
+    labels, earlier_kin, pairs = bits_of(row), 0, 0
+    for i in range(1, n):
+        earlier_kin = (earlier_kin + 1) & -int(labels[i] == labels[i - 1])
+        pairs += earlier_kin
+    return (2 * pairs + n) / (n * n)
+
+
+@inner
+def _remembers(n: int, labels: Pointer, x: Pointer) -> bool:
+    """Whether most of a value's variance lies between families. Kin are adjacent."""
+    total, squares, between, run, kin = 0.0, 0.0, 0.0, 0.0, 0
+    for i in range(n):
+        gap = x[i] - x[0]
+        total, squares, run, kin = total + gap, squares + gap * gap, run + gap, kin + 1
+        if i == n - 1 or labels[i] != labels[i + 1]:
+            between, run, kin = between + run * run / kin, 0.0, 0
+    return between - total * total / n > _MOST_MEMORY * (squares - total * total / n)
+
+
+@inner
+def watch(s: Swarm, wiring: Wiring) -> None:
+    """Add the weightings that a resampling will end to the variance, and note a lost state."""
+    totals, most = s.totals, _MOST_EXCESS / s.least_families
+    is_lost = totals[ESS] < FEW
+    if totals[ESS] * _HEAVIEST * _HEAVIEST < 1:  # or else no particle can be so heavy
+        share = largest(s.size, stored(s, WEIGHT, 0)) / totals[TOTAL]
+        is_lost |= share > max(_HEAVIEST, most)
+    if totals[ESS] < s.least_ess:
+        crowding = _concentration(s.size, stored(s, OLDER, 0), stored(s, WEIGHT, 0), totals[TOTAL])
+        added = log((1 - min(totals[BASE], 0.95)) / (1 - min(crowding, 0.95)))
+        totals[VARIANCE] += added
+        totals[BASE] = crowding
+        if not wiring.has_static:  # whose families are counted from the start instead
+            alone = 1 / totals[ESS] - 1 / s.size
+            excess = max(totals[EXCESS] + added - _ALLOWANCE * alone, 0.0)
+            is_lost |= excess > most
+            totals[EXCESS] = most / 2 if excess > most else excess  # a relapse shows sooner
+    if is_lost:
+        if not totals[RECOVERING]:
+            totals[LAST_LOSS] = totals[TICK] - 1
+            totals[FIRST_LOSS] = totals[FIRST_LOSS if totals[LOSSES] else LAST_LOSS]
+            totals[LOSSES] += 1
+        totals[RECOVERING] = CALM_STRETCHES
+
+
+@inner
+def choose(s: Swarm) -> None:
+    totals, ancestors = s.totals, pointer(s.ancestors)
+    choose_ancestors(
+        ancestors, s.size, stored(s, WEIGHT, 0), s.size, totals[TOTAL],
+        s.scheme, ~s.key0, s.key1, int(totals[TICK]), pointer(s.scratch),
+    )  # fmt: skip
+    for i in range(s.size, len(s.sums) * s.lanes):  # the lanes that pad the last block
+        ancestors[i] = ancestors[s.size - 1]
+    totals[NORM] = log(float(s.size))
+
+
+@inner
+def inherit(s: Swarm, wiring: Wiring, block: int) -> None:
+    ancestors = at(pointer(s.ancestors), block * s.lanes)
+    for k in range(len(wiring.live)):
+        old, new = stored(s, wiring.live[k], 0), inherited(s, wiring.live[k], block * s.lanes)
+        for i in range(s.lanes):
+            new[i] = old[ancestors[i]]
+
+
+@inner
+def _has_forgotten(s: Swarm, wiring: Wiring) -> bool:
+    for row in wiring.live:
+        if row >= FIRST_VALUE and _remembers(s.size, inherited(s, NEWER, 0), inherited(s, row, 0)):
+            return False
+    return True
+
+
+@inner
+def relabel(s: Swarm, wiring: Wiring) -> None:
+    """The newer families become the older ones, once they are few and the state has forgotten them.
+
+    Until then, what happened before they were labelled still matters to the errors.
+    """
+    older, newer = inherited(s, OLDER, 0), inherited(s, NEWER, 0)
+    crowding = _equal_concentration(s.size, newer)
+    if wiring.has_static:  # a static value never forgets its ancestor, so the labels must stay
+        s.totals[FEWEST] = min(s.totals[FEWEST], 1 / crowding)
+    elif crowding * s.least_families > 1 and _has_forgotten(s, wiring):
+        if s.totals[BASE] < min(_CALM * crowding, 1 / FEW):
+            s.totals[RECOVERING] = max(s.totals[RECOVERING] - 1, 0.0)
+        for i in range(len(s.sums) * s.lanes):
+            older[i], newer[i] = newer[i], i
+    s.totals[BASE] = _equal_concentration(s.size, older)

@@ -1,0 +1,222 @@
+"""Sequential Monte Carlo for static parameters, with the evidence."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from foerster.engine.native.memory import require_memory
+from foerster.inference import monitor
+from foerster.inference.method import Method, Run
+from foerster.inference.particles.resampling import normalise, scheme_number
+from foerster.inference.particles.smc.evidence import effective_count, least_ess
+from foerster.inference.particles.smc.loop import Keys, Population, evolve
+from foerster.inference.particles.smc.mixture import portable
+from foerster.inference.particles.smc.moves import MOVES
+from foerster.inference.particles.smc.paths import Onward, Path, Tempering
+from foerster.inference.particles.smc.target import Target
+from foerster.inference.particles.smc.workers import Workers
+from foerster.model.joint import Joint
+from foerster.model.trace import Trace
+from foerster.options import require_count, require_number
+from foerster.posterior.particles import ParticlePosterior
+from foerster.posterior.posterior import Posterior, layout_of
+
+_PROTOCOL = ("first", "is_last", "advance", "log_density", "too_long", "ends_at_posterior")
+_MAX_SE, _MAX_Z, _MAX_MEMORY, _MIN_FAMILIES = 1.0, 5.0, 0.5, 5
+_MIN_ESS = 100  # for errors under a tenth of an sd, or a twentieth of a small population
+_CHAIN_BLOCKS = 200
+
+
+@dataclass(frozen=True)
+class SMC(Method):
+    """A population of `particles` that follows a `path` from the prior to the posterior.
+
+    It gives the evidence, weighs separate modes, and needs no gradient. `fo.population` has the
+    paths and the other parts.
+
+    - `waste_free=P` resamples one particle in P, and keeps all P states of each one's chain (Dau
+      and Chopin 2022). P must divide `particles`.
+    - `runs` are independent, appear as the posterior's chains, and can go to an executor.
+    - `move` is "walk" (each coordinate by its own sd), "covariance" (a walk that follows the
+      population's), "independent" (Student t's fitted to the population's clusters) or "gradient"
+      (Hamiltonian). The default chooses at each step.
+    - `moves` is the number that a particle makes at each step, and `scale` is a walk's size as in
+      `theta_scales`. By default both are tuned at each step.
+    - `bridge` estimates the evidence again from the last particles. The more precise estimate is
+      reported, and the verdict fails if the two disagree. It also searches for mass that the
+      particles lack. Tuned moves then carry some there; otherwise the verdict fails.
+    - `positions` keeps "all" or only the "last". `stream` names the random streams, with the seed.
+
+    `post.record` has the total `moves` and `accepted`, and the first run's `positions`. Under
+    "runs" it has each run's estimates and steps, as `population.Population` lists them.
+    """
+
+    path: Path = Tempering()
+    particles: int = 4000
+    waste_free: int | None = None
+    runs: int = 1
+    _: KW_ONLY
+    move: str = "auto"
+    moves: int | None = None
+    scale: float | None = None
+    resampling: str = "systematic"
+    bridge: bool = True
+    max_steps: int = 10_000
+    positions: str = "all"
+    stream: str = "smc"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.path, type) or not all(hasattr(self.path, x) for x in _PROTOCOL):
+            raise TypeError(f"path must be an instance of fo.population.Path, not {self.path!r}.")
+        require_count("particles", self.particles, 8)
+        require_count("runs", self.runs)
+        require_count("max_steps", self.max_steps)
+        require_number("scale", self.scale, 0)
+        scheme_number(self.resampling)
+        if self.moves is not None:
+            require_count("moves", self.moves)
+        if self.waste_free is not None:
+            require_count("waste_free", self.waste_free, 2, self.particles // 2)
+            if self.particles % self.waste_free or self.moves:
+                raise ValueError(
+                    f"waste_free={self.waste_free} must divide particles={self.particles}, and it "
+                    "sets the number of moves, so leave `moves` out."
+                )
+        for name, allowed in (("move", MOVES), ("positions", ("all", "last"))):
+            if (given := getattr(self, name)) not in allowed:
+                raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {given!r}.")
+
+    def fit(self, trace: Trace, run: Run) -> ParticlePosterior:
+        return self._sample(self, trace, run, None)
+
+    def update(self, post: Posterior, trace: Trace, run: Run) -> ParticlePosterior:
+        """Move a posterior of earlier rows to `trace`, the same model on all rows so far.
+
+        Only the new rows are tempered in, and `record["log_increment"]` is their log evidence given
+        the earlier ones. `log_evidence` adds it to that of `post`, which for Markov chains is 0.
+        Rows that bring new latents, as a new group does, are refused.
+        """
+        return self._sample(replace(self, path=Onward([post.fitted("update")])), trace, run, post)
+
+    def _sample(
+        self, options: SMC, trace: Trace, run: Run, earlier: Posterior | None
+    ) -> ParticlePosterior:
+        before = getattr(earlier, "record", {})
+        updates = before.get("updates", 0) + (earlier is not None)
+        keys = [Keys(run.seed, self.stream, updates, index) for index in range(self.runs)]
+        found: list[Population] = []
+        with Workers(run.threads) as workers:
+            target = Target(trace, workers)
+            require_memory(
+                (8 + self.runs) * self.particles * target.dimension, f"{self.particles:,} particles"
+            )
+            options.path.first(target)  # it refuses models that do not match
+            starts = _starts(target, earlier, self.runs, keys[0]("fractions", 0))
+            finish = partial(self._posterior, target.at.joint, run, before | {"updates": updates})
+            try:
+                if run.executor is not None:
+                    from foerster.inference.remote import map_tasks
+
+                    work = partial(_run_elsewhere, trace.model, options)
+                    map_tasks(run.executor, work, zip(keys, starts), run.progress, found)
+                else:
+                    with monitor.Progress(run.progress, None, "SMC", "steps") as progress:
+                        steps = itertools.count(1)
+                        for task in zip(keys, starts):
+                            found.append(
+                                evolve(target, options, *task, lambda: progress.update(next(steps)))
+                            )
+            except KeyboardInterrupt:
+                found = [population for population in found if population is not None]
+                when = f"after {len(found)} runs" if found else "before the end of the path"
+                raise monitor.interrupt(finish(found) if found else None, when) from None
+        return finish(found)
+
+    def _posterior(
+        self, joint: Joint, run: Run, before: dict[str, Any], found: list[Population]
+    ) -> ParticlePosterior:
+        thetas = np.concatenate([population.thetas for population in found])
+        firsts = np.cumsum([0] + [population.families.max() + 1 for population in found])
+        stats = {"family": np.stack([p.families + first for p, first in zip(found, firsts)])}
+        # Returned values are computed here alone. They are tape arithmetic, which cannot fail.
+        table = joint.values_tape().map(thetas).reshape(len(found), self.particles, -1)
+        return ParticlePosterior(
+            table, layout_of(joint.values, joint.trace), stats, replace(self, runs=len(found)),
+            run.seed, joint.trace, partial=len(found) < self.runs, record=_record(found, before),
+        )  # fmt: skip
+
+
+def _run_elsewhere(model: Any, options: SMC, task: tuple[Keys, Population | None]) -> Population:
+    return evolve(Target(model), options, *task)
+
+
+def _starts(target: Target, post: Posterior | None, runs: int, key: tuple[int, int]) -> list[Any]:
+    """Each run's share of an earlier posterior. A stretch of a Markov chain counts as a family."""
+    if post is None:
+        return [None] * runs
+    thetas = target.thetas_of(post, key)
+    blocks = np.arange(len(thetas)) * _CHAIN_BLOCKS // len(thetas)
+    families = post.stats.get("family", blocks).ravel()
+    return [
+        Population(some, np.unique(theirs, return_inverse=True)[1])
+        for some, theirs in zip(np.array_split(thetas, runs), np.array_split(families, runs))
+    ]
+
+
+def _record(found: list[Population], before: dict[str, Any]) -> dict[str, Any]:
+    """The runs together. Their evidences are averaged, because each is unbiased before the log."""
+    estimates = np.array([population.log_evidence for population in found])
+    variance = np.square([population.log_evidence_se for population in found]).mean()
+    spread = estimates.var(ddof=1) if len(found) > 1 else 0.0
+    increment = normalise(estimates)[1] - float(portable("log", len(found)))
+    earlier_se = before.get("log_evidence_se", 0.0)
+    se = math.sqrt(earlier_se * earlier_se + max(variance, spread) / len(found))
+    doubts = []
+    if se > _MAX_SE:
+        doubts.append(f"The standard error of the log evidence is {se:.1f}.")
+    if min(effective_count(population.families) for population in found) < _MIN_FAMILIES:
+        doubts.append("The particles descend from very few ancestors.")
+    ess = sum(least_ess(population.thetas, population.families) for population in found)
+    if ess < min(_MIN_ESS, len(found[0].thetas) / 20):
+        doubts.append(f"The effective sample size is only {ess:.0f}.")
+    if max(population.memory for population in found) > _MAX_MEMORY:
+        doubts.append(
+            "The last moves left the particles near where they were, as in a funnel (non-centre "
+            "the hierarchy) or between modes."
+        )
+    if any(population.lacks_mass for population in found):
+        doubts.append(
+            "The particles miss part of the posterior: a narrow mode, or the neck of a funnel "
+            "(non-centre the hierarchy, or centre it if its groups have much data)."
+        )
+    if spread > _MAX_Z * _MAX_Z * variance + 1e-4:
+        doubts.append("The runs disagree on the evidence, so some may have missed a mode.")
+    for population in found:
+        path, path_variance = population.estimates["path"]
+        bridge, bridge_variance = population.estimates.get("bridge", (path, 0.0))
+        if abs(path - bridge) > _MAX_Z * math.sqrt(path_variance + bridge_variance) + 0.1:
+            doubts.append(
+                f"The path gives a log evidence of {path:.2f} and bridge sampling {bridge:.2f}, so "
+                "the moves did not keep up, or the start leaves out part of the posterior."
+            )
+            break
+    return {
+        "log_evidence": before.get("log_evidence", 0.0) + increment,
+        "log_evidence_se": se,
+        "log_increment": increment,
+        "updates": before["updates"],
+        "positions": np.array(found[0].steps["position"]),
+        "moves": sum(sum(population.steps["moves"]) for population in found),
+        "accepted": sum(sum(population.steps["accepted"]) for population in found),
+        "runs": [
+            {name: np.array(x) for name, x in (population.estimates | population.steps).items()}
+            for population in found
+        ],
+        "problems": [*doubts, "Use more particles or more moves."] if doubts else [],
+    }

@@ -1,0 +1,194 @@
+"""A model as a path sees it: formulas in its prior and likelihood, run on many θ at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from foerster.engine import graph
+from foerster.engine.array.traced import Array, as_array, tracing
+from foerster.engine.compile import sums
+from foerster.engine.compile.tape import lower
+from foerster.engine.graph import Node, rewrite
+from foerster.engine.graph.gradient import gradient
+from foerster.engine.vm.machine import Machine, Tape
+from foerster.inference.particles.smc.workers import Workers
+from foerster.model.joint import LIKELIHOOD, Joint, given_data
+from foerster.model.trace import Site, Trace, as_model, site_name
+from foerster.model.unfold import Unfolding, parts
+from foerster.posterior.pointwise import fitted_latents
+
+Formula = Callable[["Point", Any], Any]
+
+
+def _total(arrays: list[Node]) -> Any:
+    varying, constant = sums.total(arrays)
+    return Array(varying + constant)
+
+
+class Point:
+    """One θ, while a formula is traced. `at["name"]` is a latent or a returned value.
+
+    Densities are logs, with all their constants, and those of θ include the Jacobian.
+    """
+
+    def __init__(self, trace: Trace, theta: Node | None = None) -> None:
+        self.joint = Joint(trace, theta)
+        self._others: dict[Any, Point] = {}
+
+    def __getitem__(self, name: Any) -> Any:
+        return self.joint.values[site_name(name)]
+
+    @property
+    def theta(self) -> Any:
+        """The unconstrained vector."""
+        return Array(self.joint.theta)
+
+    @cached_property
+    def prior(self) -> Any:
+        """The prior density of θ."""
+        return _total(self.joint.prior)
+
+    @cached_property
+    def likelihood(self) -> Any:
+        """The sum over all outcomes and factors."""
+        return _total(self.joint.likelihood)
+
+    @cached_property
+    def start(self) -> Any:
+        """The density of the first particles: the prior, with each `proposal` in its place."""
+        if all(site.proposal is None for site in self.joint.latents):
+            return self.prior
+
+        def choose(site: Site, at: Unfolding) -> dict[str, Any]:
+            if site.role != "latent":
+                return given_data(site, at)
+            d = at(site.dist)
+            value, jacobian = d.support.constrain(at.this_step(self.joint.free[site]))
+            score = at.score(at(site.proposal or d), value, inside=site.proposal is None)
+            return {"value": value, "jacobian": jacobian, **score}
+
+        records = Unfolding(choose).run(self.joint.trace.items)
+        return _total(parts(records, ("latent",), "log_density", "jacobian", "guard"))
+
+    @cached_property
+    def rows(self) -> Any:
+        """The likelihood by row: the first axis of each outcome and factor, end to end."""
+        pieces = []
+        for site, record in self.joint.records.items():
+            if site.role in LIKELIHOOD and record["log_density"].size:
+                terms, guard = record["log_density"], record.get("guard", graph.ZERO)
+                terms += guard if guard.shape == terms.shape else graph.sum_all(guard)
+                count = (*terms.shape, 1)[0]
+                by_row = graph.reshape(terms, (count, terms.size // count))
+                pieces.append(graph.reduce("sum", by_row, 1))
+        return Array(graph.pack(pieces))
+
+    def under(self, model: Any) -> Point:
+        """The same θ in another model, which must have the same latents."""
+        if model not in self._others:
+            trace = model if isinstance(model, Trace) else as_model(model).trace()
+            theirs, ours = _latents(trace), _latents(self.joint.trace)
+            if theirs != ours:
+                odd = [x for x in (*theirs, *ours) if x not in theirs or x not in ours] or ours
+                raise ValueError(
+                    f"The models differ in the latent {odd[0][0]!r}. They need the same latents in "
+                    "the same order, with the same shapes and groups. To add a group, fit afresh."
+                )
+            self._others[model] = Point(trace, self.joint.theta)
+        return self._others[model]
+
+
+def _latents(trace: Trace) -> list[tuple[Any, ...]]:
+    return [
+        (site.name, site.shape, [groups and list(groups.levels) for groups in site.axes])
+        for site in trace.with_role("latent")
+    ]
+
+
+class Density(NamedTuple):
+    """A tape that reads θ and then `numbers`, and whose last output is a log density."""
+
+    tape: Tape
+    numbers: list[float]
+
+    def load(self, machine: Machine) -> Machine:
+        machine.input[self.tape.input_size - len(self.numbers) :] = self.numbers
+        return machine
+
+
+class Target:
+    """The model that a path leads to. `at` is its `Point`, and θ has `dimension` coordinates."""
+
+    def __init__(self, model: Any, workers: Workers | None = None) -> None:
+        self.at = Point(model if isinstance(model, Trace) else as_model(model).trace())
+        self.dimension = self.at.joint.dimension
+        self.workers = workers or Workers(1)
+        self._graphs: dict[Any, tuple[Node, Node, Node]] = {}
+        self._tapes: dict[Any, Tape] = {}
+
+    def evaluate(self, formula: Formula, thetas: np.ndarray, position: Any = ()) -> np.ndarray:
+        """`formula(at, position)`, a log density, at each row of `thetas`. NaN becomes -inf.
+
+        The formula is NumPy on a `Point`. It is traced once, so pass the same function or method
+        each time.
+        """
+        found = self.run(formula, thetas, position)[:, 0]
+        return np.where(found < np.inf, found, -np.inf)
+
+    def run(
+        self, formula: Formula, thetas: np.ndarray, position: Any = (), with_gradient: bool = False
+    ) -> np.ndarray:
+        """For each row of `thetas`, the formula's gradient if asked for, and last its value."""
+        density = self.density(formula, position, with_gradient)
+        found = np.empty((len(thetas), density.tape.output_size))
+
+        def work(machine: Machine, rows: slice) -> None:
+            found[rows] = density.load(machine).map(thetas[rows])
+
+        self.workers.spread(density.tape, len(thetas), work)
+        return found
+
+    def density(self, formula: Formula, position: Any, with_gradient: bool = False) -> Density:
+        """The formula as a tape. The floats of a position are inputs, so they share one tape."""
+        items = position if isinstance(position, tuple) else (position,)
+        numbers = [float(x) for x in items if isinstance(x, float | np.floating)]
+        fixed = tuple(... if isinstance(x, float | np.floating) else x for x in items)
+        key = formula, fixed if isinstance(position, tuple) else fixed[0]
+        if key not in self._graphs:
+            source = graph.placeholder((self.dimension + len(numbers),))
+            theta, *inputs = graph.split(source, [(self.dimension,)] + [()] * len(numbers))
+            traced = tuple(Array(inputs.pop(0)) if x is ... else x for x in fixed)
+            with tracing():
+                result = formula(self.at, traced if isinstance(position, tuple) else traced[0])
+            self._graphs[key] = source, theta, graph.sum_all(as_array(result).node)
+        if (key, with_gradient) not in self._tapes:
+            source, theta, output = self._graphs[key]
+            slopes = gradient(output, [self.at.joint.theta]) if with_gradient else []
+            outputs = rewrite.substitute([*slopes, output], {self.at.joint.theta: theta})
+            self._tapes[key, with_gradient] = lower(source, graph.pack(outputs))
+        return Density(self._tapes[key, with_gradient], numbers)
+
+    def draw(self, count: int, key: tuple[int, int]) -> np.ndarray:
+        """`count` rows of θ from the density `at.start`."""
+
+        def value_of(site: Site, at: Unfolding) -> Any:
+            d = at(site.proposal or site.dist)
+            if not d.proper:
+                raise ValueError(
+                    f"Site {site.name!r} has an improper prior, so SMC has nothing to start from "
+                    "and the evidence is undefined. Give it a proper prior or, in a block, `draw`."
+                )
+            return d.draw(at.random, site.result.shape)
+
+        tape = self.at.joint.theta_tape(value_of, graph.placeholder((0,)))
+        return tape.map(np.empty((count, 0)), key)
+
+    def thetas_of(self, post: Any, key: tuple[int, int]) -> np.ndarray:
+        """A row of θ for each draw of a posterior. `key` spreads a discrete k up to k + 1."""
+        row, latents = fitted_latents(post, self.at.joint.trace)
+        tape = self.at.joint.theta_tape(lambda site, at: at.this_step(latents[site.name]), row)
+        return tape.map(post.table.reshape(-1, row.size), key)

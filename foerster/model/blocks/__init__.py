@@ -1,0 +1,1 @@
+"""Densities that the user writes in any Python, or in numba."""
