@@ -1,4 +1,4 @@
-"""One check for any traced function: its value, its gradient, and both in a batch."""
+"""One check for any traced function: its value, its first two derivatives, and a batch."""
 
 import numpy as np
 
@@ -34,7 +34,17 @@ def close(found, expected, tolerance=1e-11):
     np.testing.assert_allclose(found, np.asarray(expected, float), rtol=tolerance, atol=tolerance)
 
 
-def check(function, *arrays, reference=None, smooth=True):
+def check_curvature(source, slopes, x):
+    """Hold a product with the Hessian to central differences of the gradient."""
+    direction = np.random.default_rng(1).uniform(0.5, 1.5, x.size)
+    (product,) = gradient(graph.sum_all(slopes * graph.constant(direction)), [source])
+    # Five points, since some gradients are themselves differences and need a long step.
+    steps, weights = 2e-5 * np.array([[-2], [-1], [1], [2]]), np.array([1, -8, 8, -1]) / 24e-5
+    nearby = lower(source, slopes).map(x + steps * direction)
+    close(run(source, product, x), weights @ nearby, 1e-5 * max(1, abs(nearby).max(initial=0)))
+
+
+def check(function, *arrays, reference=None, smooth=True, twice=True):
     """Hold `function` on traced arrays to `reference` (by default, itself) on plain ones."""
     reference, arrays = reference or function, [np.asarray(x, float) for x in arrays]
     expected, x = parts(reference(*arrays)), flat(arrays)
@@ -59,6 +69,8 @@ def check(function, *arrays, reference=None, smooth=True):
         steps = 1e-6 * np.eye(x.size)
         differences = [(weighted(x + h) - weighted(x - h)) / 2e-6 for h in steps]
         close(run(source, slopes, x), differences, 1e-6 * max(1, abs(weighted(x))))
+        if twice:
+            check_curvature(source, slopes, x)
         output = graph.pack([output, slopes])
 
     rows = x * np.array([[1.0], [0.99], [0.98]])

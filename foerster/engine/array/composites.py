@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from foerster.engine.array.dispatch import on_host
 from foerster.engine.array.functions import (
     broadcast_to,
     concatenate,
@@ -18,7 +19,7 @@ from foerster.engine.array.functions import (
     take_along_axis,
     total,
 )
-from foerster.engine.array.traced import FUNCTIONS, Array, as_array, on_host
+from foerster.engine.array.traced import FUNCTIONS, Array, as_array
 from foerster.engine.array.ufuncs import where
 
 _LARGEST_ELIMINATION = 100  # its memory grows with the cube of the size

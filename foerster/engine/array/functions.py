@@ -11,8 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from foerster.engine import graph
+from foerster.engine.array.dispatch import on_host
 from foerster.engine.array.indexing import getitem
-from foerster.engine.array.traced import FUNCTIONS, Array, as_array, as_shape, on_host
+from foerster.engine.array.traced import FUNCTIONS, Array, as_array, as_shape
 from foerster.engine.array.ufuncs import elementwise, where
 from foerster.engine.graph import Node, rewrite
 
@@ -43,7 +44,8 @@ def _reduce(op: str, x: Any, axis: Any, keepdims: bool) -> Array:
     kept = [a for a in range(x.ndim) if keepdims or a not in axes]
     node = graph.reshape(node, tuple(1 if a in axes else x.shape[a] for a in kept))
     labels = tuple(None if a in axes else _labels(x)[a] for a in kept)
-    return Array(node, x.kind if x.kind == "f" or op == "max" else "i").like(node, labels)
+    kind = x.kind if op == "max" else "f" if x.kind == "f" or op == "logsumexp" else "i"
+    return Array(node, kind).like(node, labels)
 
 
 def _product(x: Node, axis: int) -> Node:
@@ -89,17 +91,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None) -> Array:
 
 
 def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
-    a = as_array(a)
-    axes = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
-    if len(axes) == 1 and 2 <= a.shape[axes[0]] <= 4:  # an instruction a term, in place of nine
-        terms = [take(a, place, axes[0]) for place in range(a.shape[axes[0]])]
-        result = reduce(FUNCTIONS["logaddexp"], terms)
-        return expand_dims(result, axes) if keepdims else result
-    shift = _reduce("shift", a, axis, True)
-    shift = elementwise("minimum", elementwise("maximum", shift, -1e300), 1e300)
-    summed = total(np.exp(a - shift), axis, keepdims=keepdims)
-    # The choice keeps the gradient finite where every term is -inf.
-    return where(summed == 0, -math.inf, np.log(summed)) + shift.reshape(summed.shape)
+    return _reduce("logsumexp", a, axis, keepdims)
 
 
 @implements("cumsum")
@@ -266,8 +258,8 @@ def _per_matrix(function: Callable[..., Node], *arrays: Array) -> Array:
         nodes.append(array.node if array.ndim == 2 else graph.placeholder(matrix))
         if array.ndim > 2:
             flat = graph.reshape(graph.broadcast_to(array.node, lead + matrix), (count, *matrix))
-            stacked[nodes[-1]] = rewrite.batch_last(flat)
-    result = rewrite.batch_first(rewrite.Batch(stacked, count)(function(*nodes)))
+            stacked[nodes[-1]] = graph.batch_last(flat)
+    result = graph.batch_first(rewrite.Batch(stacked, count)(function(*nodes)))
     return Array(graph.reshape(result, lead + result.shape[1:]))
 
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from foerster.engine import graph
 from foerster.engine.array.traced import FUNCTIONS, Array, as_array, tracer
-from foerster.engine.compile.assembler import in_range
-from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node
+from foerster.engine.graph.operations import OPERATIONS
+from foerster.engine.graph.rules import in_range
+from foerster.engine.graph.values import value
 
 
 class _Listed(Array):
@@ -50,7 +51,9 @@ def _is_mask(item: Array, x: Array, axis: int) -> bool:
         return False
 
     def reads_data(array: Array) -> bool:
-        return any(node.op in ("data", "groups") for node in graph.order([array.node]))
+        return any(
+            OPERATIONS[x.op].kind == "label" and not x.args for x in graph.order([array.node])
+        )
 
     return item.shape != (2,) or (item.node.known and (not reads_data(item) or reads_data(x)))
 

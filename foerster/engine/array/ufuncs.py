@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.array.traced import FUNCTIONS, Array, as_array, on_host
-from foerster.engine.compile.tape import value
+from foerster.engine.array.dispatch import on_host
+from foerster.engine.array.traced import FUNCTIONS, Array, as_array
 from foerster.engine.graph.complements import shortfall
+from foerster.engine.graph.operations import OPERATIONS
+from foerster.engine.graph.values import value
 from foerster.engine.native.memory import require_memory
 
 _TRUTHS = ("less", "less_equal", "equal", "not_equal")
@@ -122,7 +124,7 @@ def _as_stored(number: Any, other: Any) -> Any:
     if type(number) is not float or not isinstance(other, Array) or not other.node.known:
         return number
     node = other.node
-    while node.op in graph.MOVES and node.op != "pack":
+    while OPERATIONS[node.op].kind == "move" and node.op != "pack":
         node = node.args[0]
     return node.attr.dtype.type(number) if node.op == "data" and other.kind == "f" else number
 

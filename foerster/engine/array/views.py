@@ -10,26 +10,19 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.compile.tape import value
+from foerster.engine.array.context import TracingError, tracer
 from foerster.engine.graph import Node
-
-# The model being traced, if any. It sees each summary of data, each write and each loan.
-tracer: ContextVar[Any] = ContextVar("tracer", default=None)
+from foerster.engine.graph.values import value
 
 # Data that are written to in parts smaller than this share are held as numbers, not as a formula,
 # so that a loop of assignments takes linear time.
 _SMALL_PART = 1 / 16
 _ASSIGNED = "out[i] = ..."
-
-
-class TracingError(TypeError):
-    """Something that a model does cannot be traced."""
 
 
 class Loan(NamedTuple):

@@ -3,40 +3,45 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.compile.plan import ELEMENTWISE, Step, plan
+from foerster.engine.compile.plan import Plan, Step
 from foerster.engine.graph import Node
+from foerster.engine.graph.rules import in_range
+from foerster.engine.graph.values import value
 from foerster.engine.native.lanes import WIDTH
-from foerster.engine.native.memory import LARGE, aligned, padded, require_memory, room_for
+from foerster.engine.native.memory import aligned, padded, require_memory, room_for
 from foerster.engine.vm.constants import REGION, Pool
 from foerster.engine.vm.formulas import FORMULAS
-from foerster.engine.vm.instructions import FIELDS, LOOPING, SHORT, SINGLE, TRIANGULAR, Op
+from foerster.engine.vm.instructions import (
+    FIELDS,
+    ITERATIVE,
+    LOOPING,
+    SHORT,
+    SINGLE,
+    TRIANGULAR,
+    Op,
+)
 from foerster.engine.vm.machine import Callout, Tape
 
 _OPCODES = {op.name: int(op) for op in Op}
-_NANOSECONDS = {  # for each element
+# A tape's cost is in nanoseconds, roughly as they were measured on x86-64 with AVX2.
+_DISPATCH, _CALLOUT = 2, 5000
+_PER_ELEMENT = {
     op.name: 0.7 if Op.exp <= op < Op.stop or Op.take <= op < Op.matmul else 0.1 for op in Op
 }
 _LANES = np.eye(WIDTH)
 _FILLS_A_VECTOR = {*FORMULAS, *SINGLE, "segment"}
 
 
-def in_range(index: np.ndarray, length: int) -> bool:
-    flat = index.ravel()
-    pieces = (flat[start : start + LARGE] for start in range(0, flat.size, LARGE))
-    is_whole = all((piece == np.floor(piece)).all() for piece in pieces)
-    return not index.size or bool(is_whole and index.min() >= 0 and index.max() < length)
-
-
 class Assembler:
     """Gives each step a place in the arena, and reuses a place once its value is dead."""
 
-    def __init__(self, value: Callable[[Node], np.ndarray]) -> None:
-        self.value = value  # of a known node, which may take a tape of its own
+    def __init__(self, plan: Callable[[Sequence[Node], Container[Node]], Plan]) -> None:
+        self.plan = plan  # of the whole graph, and of each loop's body
         self.code: list[int] = []
         self.callouts: dict[int, Callout] = {}
         self.pool = Pool()
@@ -65,11 +70,11 @@ class Assembler:
         name = op
         if 0 < n <= WIDTH and (op, 0) in SHORT:
             form = places.index(self.held) + 1 if self.held in places else 0
-            name = SHORT.get((op, form), SHORT[op, 0])
+            name = SHORT[op, form if (op, form) in SHORT else 0]
         if op not in LOOPING:
             self.held = out if name != op or op in SINGLE else None
         self.code += _OPCODES[name], out, *(*places, 0, 0, 0)[:3], n, i, j, k
-        self.cost += 2 + _NANOSECONDS[op] * n * (i * j if op == "matmul" else 1)
+        self.cost += _DISPATCH + _PER_ELEMENT[op] * n * (i * j if op == "matmul" else 1)
 
     @property
     def line(self) -> int:
@@ -87,12 +92,13 @@ class Assembler:
         return self.arena_size - room
 
     def index(self, node: Node) -> int:
-        return self.pool.copy(node, self.value(node), as_index=True)
+        return self.pool.copy(node, value(node), as_index=True)
 
     def assemble(self, outputs: Sequence[Node], inputs: dict[Node, int]) -> list[int]:
-        """Emit the code for `outputs`, and return their places."""
-        steps, results = plan(outputs, inputs)
-        reserved = self.reserve(results[0])
+        """The places of `outputs`, once the code that it emits for them has run."""
+        steps, results = self.plan(outputs, inputs)
+        kept = self.reserve(results[0]) | {step.owner for step in results}
+        last_readers = {arg.owner: step for step in steps if step.op != "view" for arg in step.args}
         for step in steps:
             if step.op == "known":
                 continue
@@ -101,19 +107,25 @@ class Assembler:
             elif step.op == "view":
                 step.place = self.place(step.args[0]) + step.node.attr
             else:
-                dying = [dead for dead in step.last_reader_of if dead not in reserved]
+                dying = [
+                    x
+                    for x in {arg.owner: None for arg in step.args}
+                    if last_readers[x] is step and x not in kept and x.op not in ("known", "input")
+                ]
                 if not step.place and (old := _overwritten(step, dying)):
                     step.place = old.place
                     dying.remove(old)
                 step.place = step.place or self.allocate(step.node.size)
                 if step.node.size:
-                    self.lower(step)
+                    HANDLERS[step.op](self, step)
+                if step.node.size == 1 and step.op not in _FILLS_A_VECTOR:
+                    self.emit("splat", step.place, step.place)
                 for dead in dying:
                     self.free[room_for(dead.node.size)].append(dead.place)
         return [self.place(step) for step in results]
 
     def reserve(self, result: Step) -> set[Step]:
-        """Pieces that are whole vectors overrun nothing, so they can be made in their pack."""
+        """The pieces that are made in their pack, which they cannot overrun if whole vectors."""
         reserved = set()
         if result.op == "pack" and not any(arg.node.size % WIDTH for arg in result.args):
             result.place = place = self.allocate(result.node.size)
@@ -127,75 +139,71 @@ class Assembler:
     def place(self, step: Step) -> int:
         if step.op != "known":
             return step.place
-        array = self.value(step.node)
+        array = value(step.node)
         borrowed = self.pool.borrow(array) if array.flags.c_contiguous else None
         return borrowed or self.pool.copy(step.node, array)
 
-    def lower(self, step: Step) -> None:
-        op, node, out = step.op, step.node, step.place
-        if op in ("take", "scatter"):
-            self.lower_indexing(step)
-        elif op == "matmul":
-            self.lower_product(step)
-        elif op in ELEMENTWISE:
-            i, j, k, *_ = *[-(arg.node.size != 1) for arg in step.args], 0, 0
-            self.emit(op, out, *map(self.place, step.args), n=node.size, i=i, j=j, k=k)
-        else:
-            self.lower_structure(step, [self.place(arg) for arg in step.args])
-        if node.size == 1 and op not in _FILLS_A_VECTOR:
-            self.emit("splat", out, out)
+    def emit_step(self, step: Step, **sizes: int) -> None:
+        self.emit(step.op, step.place, *map(self.place, step.args), **sizes)
 
-    def lower_structure(self, step: Step, places: list[int]) -> None:
-        op, node, out = step.op, step.node, step.place
-        if op == "segment":
-            self.emit("splat", out, places[0] + node.attr)
-        elif op == "pack" and node.size <= WIDTH and all(x.node.size == 1 for x in step.args):
+    def lower_elementwise(self, step: Step) -> None:
+        i, j, k, *_ = *[-(arg.node.size != 1) for arg in step.args], 0, 0
+        self.emit(step.op, step.place, *map(self.place, step.args), n=step.node.size, i=i, j=j, k=k)
+
+    def lower_pack(self, step: Step) -> None:
+        out, places = step.place, [self.place(arg) for arg in step.args]
+        if step.node.size <= WIDTH and all(x.node.size == 1 for x in step.args):
             # In the register: a load waits long for a vector that several stores have made.
             for lane, place in enumerate(places[1:], 1):
                 mask = self.pool.copy(lane, _LANES[lane])
                 self.emit("where", out, mask, place, out if lane > 1 else places[0], n=WIDTH)
-        elif op == "pack":
-            for arg, place in zip(step.args, places):
-                self.copy(out, place, arg.node.size)
-                out += arg.node.size
-        elif op in SINGLE:
-            self.emit(op, out, *places, n=step.args[0].node.size)
-        elif op in ("sum", "max", "shift", "broadcast", "cumsum"):
-            outer, n, inner, *backwards = node.attr
-            op = "max" if op == "shift" else op
-            self.emit(op, out, places[0], n=n, i=outer, j=inner, k=any(backwards))
-        elif op == "transpose":
-            index = graph.constant(np.arange(node.size).reshape(node.shape[::-1]).T)
-            self.emit("take", out, places[0], self.index(index), n=node.size)
-        elif op == "recurrence":
-            self.emit(op, out, *places, n=node.size - 1, i=-(node.args[0].size > 1), k=node.attr)
-        elif op == "matrix_recurrence":
-            (steps, k), varies = node.args[1].shape, len(node.args[0].shape) > 2
-            self.emit(op, out, *places, n=steps, i=k, j=k * k * varies, k=node.attr)
-            self.cost += steps * (3 + 1.5 * k)
-        elif op in ("log_recurrence", "log_recurrence_slopes"):
-            steps, states, stride = node.attr
-            self.emit(op, out, *places, n=steps, i=states, j=stride)
-            self.cost += steps * (10 + states * padded(states) // 2)
-        elif op in TRIANGULAR:
-            self.emit(op, out, *places, n=node.shape[0], i=node.shape[1])
-            self.cost += 0.03 * node.size * node.shape[0]
-        elif op in ("uniform", "normal"):
-            self.emit(op, out, n=node.size, i=self.noises)
-            self.noises += 1
-        elif op == "call":
-            self.callouts[self.line] = node.attr
-            self.cost += 5000
-            self.emit(op, out, places[0])
-        else:
-            self.lower_loop(node, out, places)
+            return
+        for arg, place in zip(step.args, places):
+            self.copy(out, place, arg.node.size)
+            out += arg.node.size
+
+    def lower_along_axis(self, step: Step) -> None:
+        outer, n, inner, *backwards = step.node.attr
+        self.emit_step(step, n=n, i=outer, j=inner, k=any(backwards))
+
+    def lower_transpose(self, step: Step) -> None:
+        index = graph.constant(np.arange(step.node.size).reshape(step.node.shape[::-1]).T)
+        self.emit("take", step.place, self.place(step.args[0]), self.index(index), n=index.size)
+
+    def lower_recurrence(self, step: Step) -> None:
+        node = step.node
+        self.emit_step(step, n=node.size - 1, i=-(node.args[0].size > 1), k=node.attr)
+
+    def lower_matrix_recurrence(self, step: Step) -> None:
+        (steps, k), varies = step.node.args[1].shape, len(step.node.args[0].shape) > 2
+        self.emit_step(step, n=steps, i=k, j=k * k * varies, k=step.node.attr)
+        self.cost += steps * (3 + 1.5 * k)
+
+    def lower_log_recurrence(self, step: Step) -> None:
+        steps, states, stride = step.node.attr
+        self.emit_step(step, n=steps, i=states, j=stride)
+        self.cost += steps * (10 + states * padded(states) // 2)
+
+    def lower_triangular(self, step: Step) -> None:
+        rows, columns = step.node.shape
+        self.emit_step(step, n=rows, i=columns)
+        self.cost += 0.03 * step.node.size * rows
+
+    def lower_noise(self, step: Step) -> None:
+        self.emit_step(step, n=step.node.size, i=self.noises)
+        self.noises += 1
+
+    def lower_call(self, step: Step) -> None:
+        self.callouts[self.line] = step.node.attr
+        self.cost += _CALLOUT
+        self.emit_step(step)
 
     def lower_product(self, step: Step) -> None:
-        """The matrix beside a vector may be a block of a large one, with rows `stride` apart."""
+        # The matrix beside a vector may be a block of a large one, with rows `stride` apart.
         (rows, shared), columns = step.node.args[0].shape, step.node.shape[1]
         side, stride, borrowed = int(columns > 1), columns if columns > 1 else shared, None
         if step.args[side].op == "known" and (rows == 1 or columns == 1):
-            matrix = self.value(step.node.args[side])
+            matrix = value(step.node.args[side])
             if matrix.strides[1] == 8 and (borrowed := self.pool.borrow(matrix)):
                 stride = matrix.strides[0] // 8
         places = [
@@ -207,21 +215,17 @@ class Assembler:
         (source, index), inner = step.args, step.node.attr
         rows = (source if step.op == "take" else step).node.size // max(inner, 1)
         op, n = step.op, index.node.size
-        if (
-            inner == 1
-            and rows < 2**31
-            and index.op == "known"
-            and in_range(self.value(index.node), rows)
-        ):
+        is_plain = inner == 1 and rows < 2**31 and index.op == "known"
+        if is_plain and in_range(value(index.node), rows):
             positions = self.index(index.node)
         else:
             op, positions = f"{op}_checked", self.place(index)
         self.emit(op, step.place, self.place(source), positions, n=n, i=rows, j=inner)
 
-    def lower_loop(self, node: Node, out: int, places: list[int]) -> None:
-        body, counter = node.attr, self.allocate(1)
-        starts, rows, closures = body.group(places)
-        histories = [out + offset for offset in body.offsets()[:-1]]
+    def lower_loop(self, step: Step) -> None:
+        body, counter = step.node.attr, self.allocate(1)
+        starts, rows, closures = body.group([self.place(arg) for arg in step.args])
+        histories = [step.place + offset for offset in body.offsets()[:-1]]
         inputs = {x: self.allocate(x.size) for x in (*body.states, *body.rows)}
         for state, history, start in zip(body.states, histories, starts):
             self.copy(history, start, state.size)
@@ -240,6 +244,26 @@ class Assembler:
         self.emit("copy", inputs[carried], results[-1], n=carried.size, i=-1)
         self.emit("repeat_loop", 0, 0, counter, n=body.length, i=self.line - top)
         self.cost += (self.cost - before) * body.length
+
+
+# What emits each step's instructions. A formula needs no entry of its own.
+HANDLERS: dict[str, Callable[[Assembler, Step], None]] = {
+    **dict.fromkeys((*FORMULAS, *ITERATIVE), Assembler.lower_elementwise),
+    **dict.fromkeys(SINGLE, lambda to, step: to.emit_step(step, n=step.args[0].node.size)),
+    **dict.fromkeys(("sum", "max", "broadcast", "cumsum"), Assembler.lower_along_axis),
+    **dict.fromkeys(("take", "scatter"), Assembler.lower_indexing),
+    **dict.fromkeys(("log_recurrence", "log_recurrence_slopes"), Assembler.lower_log_recurrence),
+    **dict.fromkeys(TRIANGULAR, Assembler.lower_triangular),
+    **dict.fromkeys(("uniform", "normal"), Assembler.lower_noise),
+    "segment": lambda to, step: to.emit("splat", step.place, to.place(*step.args) + step.node.attr),
+    "pack": Assembler.lower_pack,
+    "transpose": Assembler.lower_transpose,
+    "matmul": Assembler.lower_product,
+    "recurrence": Assembler.lower_recurrence,
+    "matrix_recurrence": Assembler.lower_matrix_recurrence,
+    "call": Assembler.lower_call,
+    "loop": Assembler.lower_loop,
+}
 
 
 def _overwritten(step: Step, dying: list[Step]) -> Step | None:

@@ -1,4 +1,4 @@
-"""From a graph to a list of steps: shared, fused, and marked with where each value dies."""
+"""From a graph to a list of steps, and the passes that fuse and order them."""
 
 from __future__ import annotations
 
@@ -7,32 +7,31 @@ from collections.abc import Container, Sequence
 
 from foerster.engine import graph
 from foerster.engine.graph import Node
+from foerster.engine.graph.operations import ELEMENTWISE as ELEMENTWISE
+from foerster.engine.graph.operations import OPERATIONS
 from foerster.engine.native.lanes import WIDTH
-from foerster.engine.vm.formulas import FORMULAS
-from foerster.engine.vm.instructions import ITERATIVE
 from foerster.engine.vm.log_totals import SPLITS
 
-ELEMENTWISE = frozenset((*FORMULAS, *ITERATIVE))
-_LONG, _CACHED = 512, 50_000  # in numbers: a long array, and what the caches hold with ease
-_UNIQUE = ("known", "input", "uniform", "normal")
+_LONG = 512  # numbers in an array that is worth keeping in cache for its readers
+_CACHED = 50_000  # numbers that the caches hold with ease, whatever the order
 
 
 class Step:
     """One instruction's worth of work. A "view" is part of another step's array."""
 
-    __slots__ = ("args", "last_reader_of", "node", "op", "place", "readers")
+    __slots__ = ("args", "node", "op", "owner", "place", "readers")
 
     def __init__(self, op: str, args: tuple[Step, ...], node: Node) -> None:
         self.op, self.args, self.node = op, args, node
         self.readers = self.place = 0
-        self.last_reader_of: list[Step] = []
-
-    def owner(self) -> Step:
-        return self.args[0].owner() if self.op == "view" else self
+        self.owner: Step = args[0].owner if op == "view" else self
 
 
-def _share(outputs: Sequence[Node], inputs: Container[Node]) -> tuple[list[Step], list[Step]]:
-    """A step per distinct computation."""
+Plan = tuple[list[Step], list[Step]]  # the steps in order, and those of them that hold the outputs
+
+
+def share(outputs: Sequence[Node], inputs: Container[Node]) -> Plan:
+    """A step for each distinct computation."""
     step_of: dict[Node, Step] = {}
     distinct: dict[object, Step] = {}
     for node in graph.order(outputs, graph.is_known):
@@ -46,15 +45,14 @@ def _share(outputs: Sequence[Node], inputs: Container[Node]) -> tuple[list[Step]
                 "it. Return it from the step as part of the state."
             )
         op = "view" if op == "segment" and node.size != 1 else op
-        args = () if op in _UNIQUE else tuple([step_of[arg] for arg in node.args])
-        is_unique = op in _UNIQUE and node.op != "literal"
-        key = node if is_unique else (op, args, node.attr, node.shape)
-        step = distinct.get(key)
-        if step is None:
-            step = distinct[key] = Step(op, args, node)
+        is_leaf = node.known or OPERATIONS[node.op].kind == "input"
+        args = () if is_leaf else tuple([step_of[arg] for arg in node.args])
+        key = node if is_leaf and node.op != "literal" else (op, args, node.attr, node.shape)
+        if key not in distinct:
+            distinct[key] = Step(op, args, node)
             for arg in args:
                 arg.readers += 1
-        step_of[node] = step
+        step_of[node] = distinct[key]
     results = [step_of[node] for node in outputs]
     for step in results:
         step.readers += 1
@@ -88,7 +86,7 @@ def _fused_sum(terms: Step) -> tuple[str, tuple[Step, ...]]:
 
 
 def _fuse(step: Step) -> None:
-    """Fold a step into the only one that reads it."""
+    """Fold into a step those of its operands that nothing else reads, where an instruction can."""
     if step.op == "add" or step.op == "subtract":
         left, right = step.args
         if factors := _factors(right, step.node.size):
@@ -115,8 +113,20 @@ def _fuse(step: Step) -> None:
         step.op, step.args = _fused_sum(step.args[0])
 
 
-def _hurry(steps: list[Step]) -> list[Step]:
-    """Reorder, so that whatever reads a long array runs while that is still in cache."""
+def fuse(steps: list[Step], results: list[Step]) -> list[Step]:
+    """The steps that are left once each is folded into its only reader, where it can be."""
+    needed, kept = set(results), []
+    for step in reversed(steps):
+        if step in needed:
+            if step.args:
+                _fuse(step)
+                needed.update(step.args)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _depth_first(steps: list[Step]) -> list[Step]:
+    """The steps, with whatever reads a long array run while that is still in cache."""
     readers: dict[Step, list[Step]] = {step: [] for step in steps}
     waiting = {step: len(step.args) for step in steps}
     after_long: set[Step] = set()
@@ -141,31 +151,15 @@ def _hurry(steps: list[Step]) -> list[Step]:
     return ordered
 
 
-def _interleave(steps: list[Step]) -> list[Step]:
-    """Reorder by depth, so that neighbours are independent and the CPU can overlap them."""
+def _breadth_first(steps: list[Step]) -> list[Step]:
+    """The steps by their depth, so that neighbours are independent and the CPU can overlap them."""
     depths: dict[Step, int] = {}
     for step in steps:
-        depths[step] = 1 + max(map(depths.__getitem__, step.args), default=0)
+        depths[step] = 1 + max(map(depths.__getitem__, step.args)) if step.args else 1
     return sorted(steps, key=depths.__getitem__)
 
 
-def plan(outputs: Sequence[Node], inputs: Container[Node]) -> tuple[list[Step], list[Step]]:
-    """The steps to run, in order, and those that hold the outputs."""
-    steps, results = _share(outputs, inputs)
-    needed, kept = set(results), []
-    for step in reversed(steps):
-        if step in needed:
-            _fuse(step)
-            kept.append(step)
-            needed.update(step.args)
-    kept.reverse()
-    in_long_arrays = sum(step.node.size for step in kept if step.node.size >= _LONG)
-    kept = _hurry(kept) if in_long_arrays > _CACHED else _interleave(kept)
-    live = {step.owner() for step in results}
-    for step in reversed(kept):
-        for arg in step.args if step.op != "view" else ():
-            owner = arg.owner()
-            if owner not in live and owner.op != "known" and owner.op != "input":
-                live.add(owner)
-                step.last_reader_of.append(owner)
-    return kept, results
+def schedule(steps: list[Step], results: list[Step]) -> list[Step]:
+    """The steps in an order that suits the size of their arrays."""
+    in_long_arrays = sum([step.node.size for step in steps if step.node.size >= _LONG])
+    return _depth_first(steps) if in_long_arrays > _CACHED else _breadth_first(steps)

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.compile.plan import ELEMENTWISE
-from foerster.engine.compile.tape import value
-from foerster.engine.graph import ONE, ZERO, Node, apply, reshape
+from foerster.engine.compile.terms import Term
+from foerster.engine.graph import ONE, Node, apply, reshape, single
+from foerster.engine.graph.affine import affine, coefficient_of
+from foerster.engine.graph.operations import ELEMENTWISE
+from foerster.engine.graph.values import value
 from foerster.engine.native.memory import LARGE
 from foerster.engine.numeric import linalg
 from foerster.engine.numeric.repeats import number_rows
 
-Term = tuple[Node, Node]  # scale × sum(array)
-Affine = list[tuple[np.ndarray, Node]]  # the sum of coefficients @ columns
-_FEWEST_ROWS = 48
-_MOST_COLUMNS = 256
+_FEWEST_ROWS = 48  # a shorter sum takes less time than the instructions that a rewrite adds
+_MOST_COLUMNS = 256  # of a least-squares problem, whose factorisation grows with their square
+_ROWS_PER_COLUMN = 3  # with fewer, its triangular factor is hardly smaller than the rows
+_MOST_LEVELS = 24  # of a group effect as dense columns. More are cheaper as merged rows.
+_DISTINCT, _DISTINCT_IF_LARGE = 0.7, 1 / 8  # the largest share of distinct rows worth merging
 _PIECE = 16384  # rows that are worked on at a time, to bound the memory of a rewrite
 _BLOCK = 1024  # a dozen vectors of this length stay in the fastest caches
+_FEWEST_BLOCKS, _MOST_BLOCKS = 4, 256  # fewer fit in the cache anyway, and more make a long tape
 
 
 def _view(array: np.ndarray) -> Node:
@@ -40,16 +45,9 @@ def _table(node: Node) -> np.ndarray | None:
     return None
 
 
-def _vector_of(product: Node) -> Node:
-    return next(arg for arg in product.args if not arg.known)
-
-
-def _is_single(node: Node) -> bool:
-    return node.size == 1 or (node.op == "broadcast" and node.args[0].size == 1)
-
-
-def _single(node: Node) -> Node:
-    return reshape(node if node.size == 1 else node.args[0], ())
+def _latent_of(leaf: Node) -> Node:
+    """The vector that a take or a product reads beside its table."""
+    return leaf.args[leaf.args[0].known]
 
 
 class Rows:
@@ -61,7 +59,7 @@ class Rows:
             return node.known or node.size == 1 or not passes
 
         self.outputs, self.nodes = outputs, graph.order(outputs, is_leaf)
-        leaves = [node for node in self.nodes if is_leaf(node) and not _is_single(node)]
+        leaves = [node for node in self.nodes if is_leaf(node) and not single(node)]
         self.tables = {leaf: _table(leaf) for leaf in leaves}
         # Whether each row is a function of its own data and of values that all rows share.
         self.separate = all(table is not None for table in self.tables.values())
@@ -73,21 +71,19 @@ class Rows:
         chosen: dict[Node, Node] = {}
         for node in self.nodes:
             table = self.tables.get(node)
-            if _is_single(node):
-                part = _single(node)
+            if number := single(node):
+                part = number
             elif node not in self.tables:
                 args = [chosen[arg] for arg in node.args]
                 part = args[0] if node.op == "reshape" else apply(node.op, *args)
-            elif table is None:
-                part = graph.take(reshape(node, (node.size,)), graph.constant(positions))
-            elif node.known:
+            elif node.known and table is not None:
                 part = _view(table[0, index])
+            elif table is None:
+                part = graph.take(graph.pack([node]), graph.constant(positions))
             elif node.op == "take":
-                part = graph.take(
-                    reshape(node.args[0], (node.args[0].size,)), _view(table[0, index])
-                )
+                part = graph.take(graph.pack(node.args[:1]), _view(table[0, index]))
             else:
-                weights = reshape(_vector_of(node), (1, len(table)))
+                weights = reshape(_latent_of(node), (1, len(table)))
                 part = reshape(graph.matmul(weights, _view(table[:, index])), positions.shape)
             chosen[node] = part
         return [graph.broadcast_to(chosen[output], positions.shape) for output in self.outputs]
@@ -99,104 +95,69 @@ class Rows:
         if not self.separate or not columns:
             return None
         n = len(columns[0])  # the search takes memory for each set, so long rows must repeat more
-        return number_rows(columns, min(7 * n // 10, max(LARGE, n // 8)))
-
-    def affine(self, rows: slice) -> Affine | None:
-        """Rows of the first output as a few known columns with latent weights, if it is that."""
-        n = self.outputs[0].size
-        forms: dict[Node, Affine] = {}
-        for node in self.nodes:
-            form = (
-                self._affine_leaf(node, rows)
-                if node in self.tables or _is_single(node)
-                else _combine(node, forms, rows)
-            )
-            if form is None or sum(len(columns) for columns, _ in form) > min(
-                _MOST_COLUMNS, n // 3
-            ):
-                return None
-            forms[node] = form
-        return forms[self.outputs[0]]
-
-    def _affine_leaf(self, node: Node, rows: slice) -> Affine | None:
-        if _is_single(node):
-            return [(np.broadcast_to(1.0, (1, self.outputs[0].size))[:, rows], _single(node))]
-        table = self.tables[node]
-        if table is None:
-            return None
-        if node.op == "take" and not node.known:
-            levels = node.args[0].size
-            return (
-                [(1.0 * (table[:, rows] == np.arange(levels)[:, None]), node.args[0])]
-                if levels <= 24
-                else None
-            )
-        return [(table[:, rows], ONE if node.known else _vector_of(node))]
+        return number_rows(columns, int(min(_DISTINCT * n, max(LARGE, _DISTINCT_IF_LARGE * n))))
 
 
-def _combine(node: Node, forms: dict[Node, Affine], rows: slice) -> Affine | None:
-    op, first, last = node.op, node.args[0], node.args[-1]
-    if op == "reshape":
-        return forms[first]
-    if op == "add":
-        return forms[first] + forms[last]
-    if op in ("subtract", "negative"):
-        negated = [(columns, -weights) for columns, weights in forms[last]]
-        return negated if op == "negative" else forms[first] + negated
-    if op not in ("multiply", "divide"):
+def _design(x: Node, most: int) -> tuple[np.ndarray, list[Node]] | None:
+    """Known columns and their latent weights, if x combines at most `most` such columns."""
+    rows = Rows([x])
+    latents = {leaf: _latent_of(leaf) for leaf in rows.tables if rows.separate and not leaf.known}
+    if any(leaf.op == "take" and of.size > _MOST_LEVELS for leaf, of in latents.items()):
         return None
-    for x, factor in [(first, last), (last, first)][: 1 + (op == "multiply")]:
-        if _is_single(factor):
-            return [(columns, apply(op, weights, _single(factor))) for columns, weights in forms[x]]
-        if factor.known:
-            by = value(factor).ravel()[rows]
-            return [(getattr(np, op)(columns, by), weights) for columns, weights in forms[x]]
-    return None
+    terms = affine(x, latents.values(), most) if rows.separate else None
+    if not terms or sum([term.source.size for term in terms]) > most:
+        return None
+    if not all(term.weights.known for term in terms):
+        return None
+    columns, weights = [], []
+    for term in terms:
+        literal, rest = graph.coefficient(term.scale)
+        columns.append(term.matrix(x.size) * literal)
+        weights.append(term.source * rest)
+    return np.concatenate(columns), weights
 
 
-@np.errstate(all="ignore")
 def _least_squares(term: Term) -> Term:
-    """|A w|² = |R w|², for the triangular factor R of A. Unlike AᵀA, that loses no accuracy."""
+    """|A w|² as |R w|², for the triangular factor R of A. Unlike AᵀA, that loses no accuracy."""
     scale, x = term
-    if x.op != "square":
+    if x.op != "square" or x.known or x.size < _FEWEST_ROWS:
         return term
-    rows, factor = Rows(x.args), np.empty((0, 0))
-    for start in range(0, x.size, _PIECE):
-        if (form := rows.affine(slice(start, start + _PIECE))) is None:
-            return term
-        # The factor so far stands in for all the earlier rows.
-        tall = np.concatenate([columns for columns, _ in form])
-        factor = linalg.triangular_factor(np.hstack([factor.T, tall]) if start else tall)
-    if not np.isfinite(factor).all():
+    count, factor = -(-x.size // _PIECE), np.empty((0, 0))
+    for start, end in pairwise([x.size * piece // count for piece in range(count + 1)]):
+        (part,) = Rows(x.args).select(slice(start, end)) if count > 1 else x.args
+        with np.errstate(all="ignore"):
+            if not (found := _design(part, min(_MOST_COLUMNS, x.size // _ROWS_PER_COLUMN))):
+                return term
+            # The factor so far stands in for all the earlier rows.
+            factor = linalg.triangular_factor(
+                np.hstack([factor.T, found[0]]) if start else found[0]
+            )
+    if not found or not np.isfinite(factor).all():
         return term
-    assert form is not None
-    weights = reshape(graph.pack([weights for _, weights in form]), (1, len(factor)))
+    weights = reshape(graph.pack(found[1]), (1, len(factor)))
     return scale, apply("square", graph.matmul(weights, graph.constant(factor.T)))
 
 
-def _residual(x: Node, depth: int = 8) -> tuple[Node, Node]:
-    """(y, f) with x = y - f, where y gathers the known arrays that x adds or subtracts."""
-    if x.known and x.size > 1:
-        return x, ZERO
-    if x.op not in ("add", "subtract") or x.size == 1 or not depth:
-        return ZERO, -x
-    (y, f), (z, g) = (_residual(arg, depth - 1) for arg in x.args)
-    return (ZERO, -x) if y is z is ZERO else (apply(x.op, y, z), apply(x.op, f, g))
-
-
 def _outcome(x: Node) -> tuple[str, np.ndarray | None, Node]:
-    """x as "product" y·f, as "squares" (y - f)² or as just f, for known y."""
+    """x as the "product" y·f, as the "squares" (y - f)² or as just f, for known y."""
     kind, pairs = "product", [x.args, x.args[::-1]] if x.op == "multiply" else []
     if x.op == "square":
-        kind, pairs = "squares", [_residual(x.args[0])]
+        terms = affine(x.args[0], ()) or []
+        data = [term for term in terms if term.weights.known and term.scale.known]
+        rest = [
+            term._replace(scale=graph.times(term.scale, -1.0)) for term in terms if term not in data
+        ]
+        kind, pairs = (
+            "squares",
+            [tuple(coefficient_of(ONE, part, x.shape) for part in (data, rest))],
+        )
     for y, f in pairs:
-        if y.known and y.size == f.size and np.isfinite(value(y)).all():
-            return kind, value(y).ravel(), f
+        if y.known and y.size == x.size and np.isfinite(value(y)).all():
+            return kind, value(y).ravel(), graph.broadcast_to(f, x.shape)
     return "product", None, x
 
 
-def _merge(terms: list[Term]) -> list[Term]:
-    """Count once the rows that are identical, or differ only in a linear or Gaussian outcome."""
+def _merged(terms: list[Term]) -> list[Term]:
     outcomes = [_outcome(x) for _, x in terms]
     rows = Rows([f for _, _, f in outcomes])
     found = rows.distinct()
@@ -225,34 +186,40 @@ def _merge(terms: list[Term]) -> list[Term]:
 
 
 def _in_blocks(terms: list[Term]) -> list[Term]:
-    """Cut long rows into blocks, so that each goes through all its passes while it is in cache."""
-    n = terms[0][1].size
+    if (n := terms[0][1].size) < _FEWEST_BLOCKS * _BLOCK:
+        return terms
     rows = Rows([x for _, x in terms])
     # Each block scatters its gradient into a whole copy of whatever it takes from.
     sources = [leaf.args[0].size for leaf in rows.tables if leaf.op == "take" and not leaf.known]
-    length = _BLOCK * max(1, -(-4 * max(sources, default=0) // _BLOCK), n // (256 * _BLOCK))
-    if n < 4 * length or not rows.separate:
+    least = -(-_FEWEST_BLOCKS * max(sources, default=0) // _BLOCK)
+    length = _BLOCK * max(1, least, n // (_MOST_BLOCKS * _BLOCK))
+    if n < _FEWEST_BLOCKS * length or not rows.separate:
         return terms
     blocks = [rows.select(slice(start, start + length)) for start in range(0, n, length)]
     sums = [graph.add_all([graph.sum_all(x) for x in parts]) for parts in zip(*blocks)]
     return [(scale, total) for (scale, _), total in zip(terms, sums)]
 
 
-def _by_size(terms: list[Term]) -> tuple[list[Term], list[list[Term]]]:
-    """The short terms, and the long ones in sets of one length."""
+def _by_size(rewrite: Callable[[list[Term]], list[Term]], terms: list[Term]) -> list[Term]:
+    """The terms, with the long ones of each length rewritten together."""
     short: list[Term] = []
     long: dict[int, list[Term]] = defaultdict(list)
     for term in terms:
         x = term[1]
         (short if x.known or x.size < _FEWEST_ROWS else long[x.size]).append(term)
-    return short, list(long.values())
+    return short + [term for alike in long.values() for term in rewrite(alike)]
 
 
-def condense(terms: list[Term]) -> list[Term]:
-    """Terms with the same sum, over fewer rows or with fewer trips to memory."""
-    short, long = _by_size(terms)
-    terms = short + [_least_squares(term) for alike in long for term in alike]
-    for rewrite in (_merge, _in_blocks):
-        short, long = _by_size(terms)
-        terms = short + [term for alike in long for term in rewrite(alike)]
-    return terms
+def least_squares(terms: list[Term]) -> list[Term]:
+    """The terms, with each sum of squares that is linear in a few latents reduced to a few rows."""
+    return [_least_squares(term) for term in terms]
+
+
+def merge_rows(terms: list[Term]) -> list[Term]:
+    """The terms, with rows merged where only a linear or Gaussian outcome tells them apart."""
+    return _by_size(_merged, terms)
+
+
+def in_blocks(terms: list[Term]) -> list[Term]:
+    """The terms, with long rows cut into blocks that go through all their passes while in cache."""
+    return _by_size(_in_blocks, terms)

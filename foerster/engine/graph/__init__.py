@@ -1,7 +1,8 @@
-"""The graph of a computation, and the few primitive operations that it is built from.
+"""The graph of a computation: its nodes, their parameters, and the functions that build them.
 
-Every primitive sees its operands as flat, row-major arrays. Those that work along an axis see the
-shape (outer, n, inner), so that a trailing batch axis only makes `inner` larger.
+What each operation means is in the table of `operations.py`. Every operation sees its operands as
+flat, row-major arrays. Those that work along an axis see the shape (outer, n, inner), so that a
+trailing batch axis only makes `inner` larger.
 """
 
 from __future__ import annotations
@@ -11,14 +12,19 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 Shape = tuple[int, ...]
-MAX_NODES = 5_000_000
-MOVES = ("reshape", "segment", "transpose", "broadcast", "pack", "take")  # they only copy elements
+T = TypeVar("T")
+MAX_NODES = 5_000_000  # about 2 GB of Python objects by the time that they are a tape
+GAP = 8  # spare numbers after each history of a loop, for the vector that writes its last row
+MOVES = ("reshape", "segment", "transpose", "broadcast", "pack", "take")
 
 
 @contextmanager
@@ -34,13 +40,17 @@ def building() -> Iterator[None]:
 
 
 class Node:
-    """An array of doubles. It is `known` if it depends on constants and data alone."""
+    """An array of doubles, which is `known` if it depends on constants and data alone.
+
+    `op` names a row of the table of operations, which gives the type of its parameters, `attr`.
+    """
 
     __slots__ = ("args", "attr", "cached", "complement", "known", "op", "shape", "size")
 
-    def __init__(self, op: str, args: tuple[Node, ...], shape: Shape, attr: Any = None) -> None:
-        self.op, self.args, self.shape, self.attr = op, args, shape, attr
-        self.size = math.prod(shape)
+    def __init__(self, op: str, args: tuple[Node, ...], shape: Shape, attr: object = None) -> None:
+        self.op, self.args, self.shape = op, args, shape
+        self.attr: Any = attr
+        self.size = math.prod(shape) if shape else 1
         self.cached: Any = None
         self.complement: Node | None = None
         self.known = bool(args)
@@ -68,8 +78,61 @@ class Node:
 
     __radd__, __rmul__ = __add__, __mul__
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Unpickle 0 and 1 as `ZERO` and `ONE`, which the identities know by identity."""
+        return (_literal, (self.attr,)) if self.op == "literal" else super().__reduce_ex__(protocol)
 
-def with_value(op: str, value: np.ndarray, args: tuple[Node, ...] = (), attr: Any = None) -> Node:
+
+class Axis(NamedTuple):
+    """The parameters of an operation along the middle axis of the shape (outer, n, inner)."""
+
+    outer: int
+    n: int
+    inner: int
+
+
+class DirectedAxis(NamedTuple):
+    outer: int
+    n: int
+    inner: int
+    backwards: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """The parameters of a loop: placeholders, and the next states in terms of them.
+
+    The loop's arguments are the first states, the rows (step first) and the closed-over values.
+    Its value holds each state's history, before the first step and after every step.
+    """
+
+    states: tuple[Node, ...]
+    rows: tuple[Node, ...]
+    closures: tuple[Node, ...]
+    next: tuple[Node, ...]
+    length: int
+
+    def group(self, args: Sequence[T]) -> tuple[Sequence[T], ...]:
+        """One item for each of the loop's arguments, split into states, rows and closures."""
+        first, second = len(self.states), len(self.states) + len(self.rows)
+        return args[:first], args[first:second], args[second:]
+
+    def offsets(self) -> list[int]:
+        """Where each history starts in the loop's value, and then where that ends."""
+        return [0, *accumulate(state.size * (self.length + 1) + GAP for state in self.states)]
+
+    def histories(self, packed: Node) -> list[Node]:
+        """Each state's history, of shape (*state, length + 1), from the loop's value."""
+        return [
+            batch_last(segment(packed, offset, (self.length + 1, *state.shape)))
+            for state, offset in zip(self.states, self.offsets())
+        ]
+
+
+def with_value(
+    op: str, value: np.ndarray, args: tuple[Node, ...] = (), attr: object = None
+) -> Node:
+    """A known node that holds `value` itself. `op` may be any label of the caller's."""
     node = Node(op, args, value.shape, attr)
     node.cached, node.known = value, True
     return node
@@ -87,8 +150,8 @@ def _literal(number: float) -> Node:
     return ZERO if number == 0 else ONE if number == 1 else _new_literal(number)
 
 
-def constant(value: Any) -> Node:
-    """A copy of `value`. A single number is a "literal", whose `attr` is that number."""
+def constant(value: ArrayLike) -> Node:
+    """A known node that holds a copy of `value`. A single number is a "literal"."""
     if isinstance(value, (float, int)):
         return _literal(float(value))
     array = np.array(value, dtype=np.float64, order="C")
@@ -112,23 +175,22 @@ def noise(kind: str, shape: Shape) -> Node:
 
 def order(outputs: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None) -> list[Node]:
     """Each node that the outputs need, after its arguments. It does not look behind a leaf."""
-    seen: set[Node] = set()
+    seen: dict[Node, None] = {}
     nodes: list[Node] = []
-    parents: list[tuple[Node, Iterator[Node]]] = []
     waiting = iter(outputs)
+    parent: Any = None  # the top of a stack of nested triples
     while True:
         for node in waiting:
             if node not in seen:
-                seen.add(node)
+                seen[node] = None
                 if node.args and not (is_leaf and is_leaf(node)):
-                    parents.append((node, waiting))
-                    waiting = iter(node.args)
+                    waiting, parent = iter(node.args), (node, waiting, parent)
                     break
                 nodes.append(node)
         else:
-            if not parents:
+            if parent is None:
                 break
-            node, waiting = parents.pop()
+            node, waiting, parent = parent
             nodes.append(node)
     if len(nodes) > MAX_NODES:
         raise ValueError(
@@ -141,71 +203,106 @@ def order(outputs: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None
 is_known: Callable[[Node], bool] = operator.attrgetter("known")
 
 
-# Elementwise operations
+def dependents(nodes: Sequence[Node], sources: Iterable[Node]) -> set[Node]:
+    """The sources, and those of the ordered `nodes` that read them at any remove."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.args):
+            found.add(node)
+    return found
 
-_ON_LITERALS: dict[str, Callable[..., float]] = {
-    "add": float.__add__,
-    "subtract": float.__sub__,
-    "multiply": float.__mul__,
-    "negative": float.__neg__,
-    "square": lambda a: a * a,
-    "reciprocal": lambda a: 1.0 / a if a else math.inf,
-}
+
+# Elementwise operations. Each identity returns an equivalent that is cheaper or more accurate than
+# its operation, or None.
+
 _common_shape = lru_cache(maxsize=256)(np.broadcast_shapes)
-_TAILS = ("expit", "ndtr")  # they underflow where their logs do not
 _POWERS = {2.0: "square", 0.5: "sqrt", -1.0: "reciprocal"}
 
 
-def _simpler(op: str, a: Node, b: Node) -> Node | None:
-    """An equivalent that is cheaper or more accurate. `b` is `a` again for a unary operation."""
-    left, right = (a.attr if a.op == "literal" else None), (b.attr if b.op == "literal" else None)
-    if left is not None and right is not None and op in _ON_LITERALS:
-        unary = op in ("negative", "square", "reciprocal")
-        return constant(_ON_LITERALS[op](left) if unary else _ON_LITERALS[op](left, right))
-    if op == "multiply":
-        return b if left == 1 else a if right == 1 else None
-    if op == "add":
-        return b if left == 0 else a if right == 0 else None
-    if op == "subtract":
-        return a if right == 0 else -b if left == 0 else None
-    if op == "divide":
-        is_scale = b.op == "exp" or (b.op == "segment" and b.args[0].op == "exp" and a.size > 1)
-        return a if right == 1 else a * apply("reciprocal", b) if is_scale else None
-    if op == "logaddexp":
-        return apply("add_logs", a, b, apply("decay_apart", a, b))
-    if a.op == "exp" and (op == "reciprocal" or (op == "square" and a.size == 1)):
-        power = -1.0 if op == "reciprocal" else 2.0  # as one exponential, the gradient is shorter
-        return apply("exp", times(a.args[0], power))
-    if op == "gate" and left:
-        return a * b
-    if op == "power" and right is not None:
-        if right in (3, 4):
-            return apply("square", a) * apply("power", a, right - 2)
-        return a if right == 1 else apply(_POWERS[right], a) if right in _POWERS else None
-    if op == "negative" and a.op == "negative":
-        return a.args[0]
-    if op == "log":
-        if a.op == "sqrt":
-            return apply("log", a.args[0]) * 0.5
-        if a.op == "expit":
-            return -apply("softplus", -a.args[0], a.args[1])
-        if a.op == "ndtr":
-            return apply("log_ndtr", a.args[0])
-        if a.op == "multiply" and a.args[0].op in _TAILS and (factor := coefficient(a)[0]) > 0:
-            return apply("log", a.args[0]) + apply("log", factor) if factor != 1 else None
-        return a.args[0] if a.op == "exp" else ZERO if left == 1 else None
-    if op == "log1p" and a.op == "negative" and a.args[0].op == "expit":
-        return -apply("softplus", *a.args[0].args)
-    if op == "log1p" and a.op == "negative" and a.args[0].op == "ndtr":
-        return apply("log_ndtr", -a.args[0].args[0])
-    return None
+def _add(a: Node, b: Node) -> Node | None:
+    if a.op == b.op == "literal":
+        return _literal(a.attr + b.attr)
+    return b if a is ZERO else a if b is ZERO else None
+
+
+def _subtract(a: Node, b: Node) -> Node | None:
+    if a.op == b.op == "literal":
+        return _literal(a.attr - b.attr)
+    return a if b is ZERO else -b if a is ZERO else None
+
+
+def _multiply(a: Node, b: Node) -> Node | None:
+    if a.op == b.op == "literal":
+        return _literal(a.attr * b.attr)
+    return b if a is ONE else a if b is ONE else None
+
+
+def _divide(a: Node, b: Node) -> Node | None:
+    is_scale = b.op == "exp" or (b.op == "segment" and b.args[0].op == "exp" and a.size > 1)
+    return a if b is ONE else a * apply("reciprocal", b) if is_scale else None
+
+
+def _negative(x: Node) -> Node | None:
+    return _literal(-x.attr) if x.op == "literal" else x.args[0] if x.op == "negative" else None
+
+
+def _square(x: Node) -> Node | None:
+    if x.op == "exp" and x.size == 1:  # as one exponential, the gradient is shorter
+        return apply("exp", times(x.args[0], 2.0))
+    return x * x if x.op == "literal" else None
+
+
+def _reciprocal(x: Node) -> Node | None:
+    if x.op == "literal":
+        return _literal(1.0 / x.attr if x.attr else math.inf)
+    return apply("exp", times(x.args[0], -1.0)) if x.op == "exp" else None
+
+
+def _power(a: Node, b: Node) -> Node | None:
+    exponent = b.attr if b.op == "literal" else math.nan
+    if exponent in (3, 4):
+        return apply("square", a) * apply("power", a, exponent - 2)
+    return a if exponent == 1 else apply(_POWERS[exponent], a) if exponent in _POWERS else None
+
+
+def _log(x: Node) -> Node | None:
+    if x.op == "sqrt":
+        return apply("log", x.args[0]) * 0.5
+    factor, tail = coefficient(x) if x.op == "multiply" else (1.0, x)
+    if factor > 0 and (found := _log_tail(tail, False)):
+        return found + apply("log", factor)
+    return x.args[0] if x.op == "exp" else ZERO if x is ONE else None
+
+
+def _log_tail(p: Node, is_complement: bool) -> Node | None:
+    """log p or log(1 - p), if p is a distribution function, which underflows before its log."""
+    if p.op == "expit":
+        return -apply("softplus", p.args[0] if is_complement else -p.args[0], p.args[1])
+    return apply("log_ndtr", -p.args[0] if is_complement else p.args[0]) if p.op == "ndtr" else None
+
+
+_IDENTITIES: dict[str, Callable[..., Node | None]] = {
+    "add": _add,
+    "subtract": _subtract,
+    "multiply": _multiply,
+    "divide": _divide,
+    "negative": _negative,
+    "square": _square,
+    "reciprocal": _reciprocal,
+    "power": _power,
+    "log": _log,
+    "log1p": lambda x: _log_tail(x.args[0], True) if x.op == "negative" else None,
+    "gate": lambda a, b: a * b if a.op == "literal" and a.attr else None,
+    "logaddexp": lambda a, b: apply("add_logs", a, b, apply("decay_apart", a, b)),
+}
 
 
 def apply(op: str, *operands: Node | float) -> Node:
-    """An elementwise operation. Each operand ends up of the result's size, or a single number."""
-    args = tuple([x if isinstance(x, Node) else _literal(float(x)) for x in operands])
-    simpler = _simpler(op, args[0], args[-1])
-    if simpler is not None:
+    """The node of an elementwise operation. Each operand becomes of its size, or one number."""
+    args: tuple[Node, ...] = ()
+    for x in operands:
+        args += (x if type(x) is Node else _literal(float(x)),)  # type: ignore[arg-type]
+    if op in _IDENTITIES and (simpler := _IDENTITIES[op](*args)):
         return simpler
     shape = args[0].shape
     for arg in args[1:]:
@@ -219,7 +316,7 @@ def apply(op: str, *operands: Node | float) -> Node:
 
 
 def coefficient(x: Node) -> tuple[float, Node]:
-    """x as a literal times the rest."""
+    """The pair (literal, rest) whose product is x."""
     if x.op == "literal":
         return x.attr, ONE
     if x.op == "multiply" and x.args[1].op == "literal":
@@ -230,11 +327,12 @@ def coefficient(x: Node) -> tuple[float, Node]:
 def times(a: Node, b: Node | float) -> Node:
     """A product of single numbers, with the literals among its factors folded into one."""
     (p, x), (q, y) = coefficient(a), coefficient(b) if isinstance(b, Node) else (b, ONE)
-    return (y if x is ONE else x if y is ONE else x * y) * (p * q)
+    rest, literal = y if x is ONE else x if y is ONE else x * y, p * q
+    return rest if literal == 1 else _literal(float(literal)) if rest is ONE else rest * literal
 
 
 def add_all(numbers: list[Node]) -> Node:
-    """In pairs, which keeps the chain of dependent additions short."""
+    """The sum of the nodes, added in pairs so that few additions wait for each other."""
     while len(numbers) > 1:
         pairs = [a + b for a, b in zip(numbers[::2], numbers[1::2])]
         numbers = pairs + numbers[2 * len(pairs) :]
@@ -245,14 +343,20 @@ def add_all(numbers: list[Node]) -> Node:
 
 
 def reshape(x: Node, shape: Shape) -> Node:
-    if math.prod(shape) != x.size:
+    if x.shape != shape and math.prod(shape) != x.size:
         raise ValueError(f"Cannot reshape an array of shape {x.shape} to {shape}.")
     x = x.args[0] if x.op == "reshape" else x
     return x if x.shape == shape else Node("reshape", (x,), shape)
 
 
-def _around(shape: Shape, axis: int) -> tuple[int, int, int]:
-    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+def single(x: Node) -> Node | None:
+    """The one number that x holds or repeats, with no axes, or None if it holds several."""
+    x = x.args[0] if x.op == "broadcast" and x.size != 1 else x
+    return reshape(x, ()) if x.size == 1 else None
+
+
+def _around(shape: Shape, axis: int) -> Axis:
+    return Axis(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
 
 
 def broadcast_to(x: Node, shape: Shape) -> Node:
@@ -261,7 +365,7 @@ def broadcast_to(x: Node, shape: Shape) -> Node:
     if len(x.shape) > len(shape) or (x.size != 1 and _common_shape(x.shape, shape) != shape):
         raise ValueError(f"Cannot broadcast an array of shape {x.shape} to {shape}.")
     if x.size == 1 and math.prod(shape) != 1:
-        return Node("broadcast", (x,), shape, (1, math.prod(shape), 1))
+        return Node("broadcast", (x,), shape, Axis(1, math.prod(shape), 1))
     grown = (1,) * (len(shape) - len(x.shape)) + x.shape
     for axis in reversed(range(len(shape))):
         if grown[axis] != shape[axis]:
@@ -271,7 +375,7 @@ def broadcast_to(x: Node, shape: Shape) -> Node:
 
 
 def reduce(op: str, x: Node, axis: int) -> Node:
-    """The "sum" or "max" along an axis, or the "shift": a maximum that passes no gradient."""
+    """The "sum", "max" or "logsumexp" along an axis."""
     shape = x.shape[:axis] + x.shape[axis + 1 :]
     return (
         reshape(x, shape) if x.shape[axis] == 1 else Node(op, (x,), shape, _around(x.shape, axis))
@@ -279,15 +383,15 @@ def reduce(op: str, x: Node, axis: int) -> Node:
 
 
 def sum_all(x: Node) -> Node:
-    return reshape(x, ()) if x.size == 1 else Node("sum", (x,), (), (1, x.size, 1))
+    return reshape(x, ()) if x.size == 1 else Node("sum", (x,), (), Axis(1, x.size, 1))
 
 
 def cumsum(x: Node, axis: int) -> Node:
-    return Node("cumsum", (x,), x.shape, (*_around(x.shape, axis), False))
+    return Node("cumsum", (x,), x.shape, DirectedAxis(*_around(x.shape, axis), False))
 
 
 def recurrence(factors: Node, terms: Node, start: Node, backwards: bool = False) -> Node:
-    """s[0] = start and s[t + 1] = factors[t] s[t] + terms[t], or the same from the other end.
+    """The states s[0] = start and s[t + 1] = factors[t] s[t] + terms[t], or those from the end.
 
     `factors` may be a single number. A state of zero times anything is zero.
     """
@@ -308,7 +412,7 @@ def segment(x: Node, start: int, shape: Shape) -> Node:
 
 
 def split(x: Node, shapes: Iterable[Shape]) -> list[Node]:
-    """The inverse of `pack`."""
+    """Pieces of these shapes, cut in turn from flat `x`: the inverse of `pack`."""
     pieces, start = [], 0
     for shape in shapes:
         pieces.append(segment(x, start, shape))
@@ -318,10 +422,10 @@ def split(x: Node, shapes: Iterable[Shape]) -> list[Node]:
 
 def pack(pieces: Sequence[Node]) -> Node:
     """The flattened pieces, end to end."""
-    shape = (sum(piece.size for piece in pieces),)
+    starts = (0, *accumulate([piece.size for piece in pieces]))
     if len(pieces) < 2:
-        return reshape(pieces[0], shape) if pieces else constant([])
-    return Node("pack", tuple(pieces), shape)
+        return reshape(pieces[0], starts[-1:]) if pieces else constant([])
+    return Node("pack", tuple(pieces), starts[-1:], starts)
 
 
 def take(x: Node, index: Node) -> Node:
@@ -330,7 +434,7 @@ def take(x: Node, index: Node) -> Node:
 
 
 def rearrange(x: Node, how: Callable[[np.ndarray], np.ndarray]) -> Node:
-    """Any NumPy function that only moves elements, learnt by applying it to their positions."""
+    """`how(x)`, for a NumPy function that only moves elements. It is run on their positions."""
     positions = np.asarray(how(np.arange(x.size).reshape(x.shape)))
     flat = positions.ravel()
     if flat.size < 2 or (flat[1:] - flat[:-1] == 1).all():
@@ -344,7 +448,7 @@ def rearrange(x: Node, how: Callable[[np.ndarray], np.ndarray]) -> Node:
 
 
 def transpose(x: Node) -> Node:
-    """Of a matrix."""
+    """The transpose of a matrix."""
     if x.op == "transpose":
         return x.args[0]
     return reshape(x, x.shape[::-1]) if 1 in x.shape else Node("transpose", (x,), x.shape[::-1])
@@ -364,7 +468,7 @@ def concatenate(pieces: Sequence[Node], axis: int) -> Node:
 
 
 def matmul(a: Node, b: Node) -> Node:
-    """Of two matrices."""
+    """The product of two matrices."""
     (rows, shared), (also_shared, columns) = a.shape, b.shape
     if shared != also_shared:
         raise ValueError(f"Cannot multiply matrices of shapes {a.shape} and {b.shape}.")
@@ -381,15 +485,39 @@ def cholesky(a: Node) -> Node:
 
 
 def solve_lower(lower: Node, b: Node, transposed: bool = False) -> Node:
-    """Solve L x = b, or Lᵀ x = b, for a matrix b."""
+    """The matrix x that solves L x = b, or Lᵀ x = b."""
     if lower.shape != (b.shape[0],) * 2:
         raise ValueError(f"Cannot solve a system of shapes {lower.shape} and {b.shape}.")
     return Node("solve_transposed" if transposed else "solve_triangular", (lower, b), b.shape)
 
 
-def call(function: Any, x: Node, size: int) -> Node:
-    """A `machine.Callout` from flat `x` to `size` numbers.
+def call(function: object, x: Node, size: int) -> Node:
+    """The `size` numbers that a `machine.Callout` makes of flat `x`.
 
     To be differentiated, these are a value and then its gradient.
     """
     return Node("call", (x,), (size,), function)
+
+
+# Batches. Their axis comes last, which keeps every inner loop long and contiguous.
+
+
+def repeat(x: Node, length: int) -> Node:
+    """x with a batch axis, along which it is the same."""
+    return broadcast_to(reshape(x, (*x.shape, 1)), (*x.shape, length))
+
+
+def batch_first(x: Node) -> Node:
+    """x with its last axis moved to the front."""
+    *shape, length = x.shape
+    if not shape:
+        return x
+    return reshape(transpose(reshape(x, (math.prod(shape), length))), (length, *shape))
+
+
+def batch_last(x: Node) -> Node:
+    """x with its first axis moved to the end."""
+    length, *shape = x.shape
+    if not shape:
+        return x
+    return reshape(transpose(reshape(x, (length, math.prod(shape)))), (*shape, length))

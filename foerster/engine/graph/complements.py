@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from foerster.engine import graph
 from foerster.engine.graph import Node, apply
 from foerster.engine.graph.bounds import bounds
+from foerster.engine.graph.operations import OPERATIONS
 
 _DEEPEST = 8  # operations between p and the function that saturates, which bounds a search
-_COMPLEMENTS: dict[str, Callable[..., Node]] = {
-    "expit": lambda x, decay: apply("expit", -x, decay),
-    "ndtr": lambda x: apply("ndtr", -x),
-    "erf": lambda x: apply("ndtr", x * -math.sqrt(2)) * 2.0,
-    "tanh": lambda x: apply("expit", x * -2.0, apply("decay", x * 2.0)) * 2.0,
-    "exp": lambda x: -apply("expm1", x),
-}
 
 
 def shortfall(p: Node, top: float = 1.0, depth: int = _DEEPEST) -> Node | None:
     """top - p, or None if the graph shows no form of it that is more accurate than that one."""
     if p.known or not depth or not 0 < top < math.inf:
         return None
-    if p.op in graph.MOVES and p.op != "pack" and top == 1:
+    if OPERATIONS[p.op].kind == "move" and p.op != "pack" and top == 1:
         whole, *index = p.args
         # Kept on the node, so that a loop over p[t] finds one array and stays linear.
         whole.complement = whole.complement or shortfall(whole, top, depth)
@@ -35,8 +28,8 @@ def shortfall(p: Node, top: float = 1.0, depth: int = _DEEPEST) -> Node | None:
 
 def _shortfall(p: Node, top: float, depth: int) -> Node | None:
     op = p.op
-    if op in _COMPLEMENTS:
-        return _COMPLEMENTS[op](*p.args) if top == 1 else None
+    if complement := OPERATIONS[op].complement:
+        return complement(*p.args) if top == 1 else None
     if op == "where":
         condition, *branches = p.args
         found = [shortfall(x, top, depth) for x in branches]
@@ -75,7 +68,7 @@ def _of_sum(p: Node, top: float, depth: int) -> Node | None:
 
 
 def _of_product(a: Node, b: Node, depth: int) -> Node | None:
-    """Two chances in turn: the first fails, or it holds and the second fails."""
+    """1 - a b for two chances: the first fails, or it holds and the second fails."""
     first, second = (shortfall(x, 1.0, depth) for x in (a, b))
     if first and second and all(max(map(abs, bounds(x, {}))) <= 1 for x in (a, b)):
         return first + a * second
@@ -83,7 +76,7 @@ def _of_product(a: Node, b: Node, depth: int) -> Node | None:
 
 
 def _of_ratio(a: Node, total: Node) -> Node | None:
-    """a / (a + b), in a form that also holds where either is zero or infinite."""
+    """1 - a / (a + b), in a form that also holds where either is zero or infinite."""
     for first, b in _both_ways(total, "add"):
         if _same(first, a):
             return apply("reciprocal", a / b + 1)
@@ -96,7 +89,7 @@ def _both_ways(node: Node, op: str) -> list[tuple[Node, ...]]:
 
 def _same(a: Node, b: Node, depth: int = _DEEPEST) -> bool:
     """Whether two nodes are one formula, written twice."""
-    if a is b or not (depth and a.args) or a.op in ("host", "summary", "loop"):
+    if a is b or not (depth and a.args) or OPERATIONS[a.op].kind in ("host", "label"):
         return a is b
     alike = (a.op, a.shape, a.attr, len(a.args)) == (b.op, b.shape, b.attr, len(b.args))
     return alike and all(_same(x, y, depth - 1) for x, y in zip(a.args, b.args))

@@ -13,24 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node, apply
-
-# The operand that can make each of these infinite.
-_INFINITE_AT = {
-    **dict.fromkeys(("log", "scaled_log", "log1p", "reciprocal", "power", "ndtri", "gammaln"), 0),
-    **dict.fromkeys(("divide", "log_gammainc", "log_betainc"), -1),
-}
-# The operand whose infinity each of these can turn into a finite value.
-_SATURATES_IN = {
-    **dict.fromkeys(("exp", "expm1", "expit", "softplus", "tanh", "arctan", "erf", "erfc"), 0),
-    **dict.fromkeys(("erfcx", "ndtr", "log_ndtr", "reciprocal", "power"), 0),
-    **dict.fromkeys(("divide", "log_gammainc", "log_gammaincc"), -1),
-}
-# The size of the first operand at which each of these has a finite value and an infinite slope.
-_STEEP_AT = {"sqrt": 0.0, "power": 0.0, "arcsin": 1.0}
-_PRODUCTS = ("multiply", "divide", "gate", "matmul", "power")
-_STEPS = ("floor", "less", "less_equal", "equal", "not_equal")
+from foerster.engine.graph.operations import OPERATIONS
+from foerster.engine.graph.values import value
 
 
 class Facts(NamedTuple):
@@ -50,13 +35,12 @@ class Poles:
 
     def gate(self, node: Node) -> Node | None:
         """1 where an elementwise node passes a gradient on, or None if it does so everywhere."""
-        tests, op = [], node.op
-        if op in _STEEP_AT and self._of(x := node.args[0]).absorbing:
-            size = apply("absolute", x) if _STEEP_AT[op] else x
-            tests.append(apply("not_equal", size, _STEEP_AT[op]))
-        if op in _SATURATES_IN and self._of(x := node.args[_SATURATES_IN[op]]).infinite:
-            tests.append(apply("not_equal", apply("absolute", x), np.inf))
-        return tests[0] * tests[1] if len(tests) > 1 else next(iter(tests), None)
+        gate, row = None, OPERATIONS[node.op]
+        if row.steep_at is not None and self._of(x := node.args[0]).absorbing:
+            gate = apply("not_equal", apply("absolute", x) if row.steep_at else x, row.steep_at)
+        if row.saturates_in is not None and self._of(x := node.args[row.saturates_in]).infinite:
+            gate = (gate or graph.ONE) * apply("not_equal", apply("absolute", x), np.inf)
+        return gate
 
     def _of(self, output: Node) -> Facts:
         for node in graph.order([output], lambda x: x.known or x in self._facts):
@@ -65,25 +49,27 @@ class Poles:
         return self._facts[output]
 
     def _derive(self, node: Node) -> Facts:
+        if node.op == "literal":
+            return Facts(True, abs(node.attr) in (0, np.inf), abs(node.attr) == np.inf)
         if node.known:
             x = value(node)
             infinite = bool(x.size) and (x.max() == np.inf or x.min() == -np.inf)
             return Facts(True, infinite or not x.all(), infinite)
         if not node.args:
             return self._inputs
-        op = node.op
-        args = [self._facts[x] for x in (node.args[:1] if op in ("take", "scatter") else node.args)]
-        if op in _PRODUCTS:
-            constant = any(x.absorbing for x in args) or (op == "power" and args[0].constant)
-        elif op in ("add", "subtract"):  # a[:, None] - a has a diagonal of zeros
-            cancels = op == "subtract" and all(_is_spread(x) for x in node.args)
-            constant = cancels or all(x.constant for x in args)
-        elif op in ("recurrence", "matrix_recurrence"):
-            constant = any(x.constant for x in args[1:])
+        row = OPERATIONS[node.op]
+        args = [self._facts[x] for x in node.args[: row.index_operand]]
+        constants, absorbing, infinites = zip(*args)
+        if row.absorbs:  # a power is constant in its exponent at a base of 1 too
+            constant = True in absorbing or (not row.linear and constants[0])
+        elif row.linear and row.kind == "elementwise":  # a[:, None] - a has a diagonal of zeros
+            cancels = node.op == "subtract" and all(map(_is_spread, node.args))
+            constant = cancels or False not in constants
         else:
-            constant = op in _STEPS or op == "scatter" or any(x.constant for x in args)
-        has_pole = op in _INFINITE_AT and args[_INFINITE_AT[op]].absorbing
-        return Facts(constant, constant, has_pole or any(x.infinite for x in args))
+            carried = constants[row.linear[0]] if row.linear else constants
+            constant = row.has_constants or True in carried
+        has_pole = row.infinite_at is not None and absorbing[row.infinite_at]
+        return Facts(constant, constant, has_pole or True in infinites)
 
 
 def _is_spread(node: Node) -> bool:

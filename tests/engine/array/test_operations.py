@@ -6,7 +6,7 @@ import pytest
 from scipy import special
 
 from foerster.engine.array.traced import FUNCTIONS, Array, TracingError, data
-from foerster.engine.graph import gradient
+from foerster.engine.graph.operations import OPERATIONS
 from tests.engine.checker import check, traced
 
 RNG = np.random.default_rng(1)
@@ -150,11 +150,11 @@ CASES = [
 def test_operation(name):
     f = None if name == "getitem" else operation(name)
     for _, how, arrays in (case for case in CASES if case[0] == name):
-        check(lambda *operands, how=how: how(f, *operands), *arrays)
+        check(lambda *operands, how=how: how(f, *operands), *arrays, twice=name != "psi")
 
 
 def test_the_table_covers_every_function():
-    assert {case[0] for case in CASES} == set(FUNCTIONS)
+    assert {case[0] for case in CASES} == {name for name in FUNCTIONS if "__" not in name}
 
 
 def test_the_checker_catches_a_wrong_value_shape_and_derivative(monkeypatch):
@@ -162,7 +162,8 @@ def test_the_checker_catches_a_wrong_value_shape_and_derivative(monkeypatch):
         check(np.sin, V, reference=lambda x: np.sin(x) + 1e-9)
     with pytest.raises(AssertionError):
         check(np.sin, V, reference=lambda x: np.sin(x)[None])
-    monkeypatch.setitem(gradient.PARTIALS, "exp", (lambda y, x: (y * 1.001,),))
+    wrong = OPERATIONS["exp"]._replace(partials=(lambda y, x: (y * 1.001,),))
+    monkeypatch.setitem(OPERATIONS, "exp", wrong)
     check(np.exp, V, smooth=False)
     with pytest.raises(AssertionError):
         check(np.exp, V)
