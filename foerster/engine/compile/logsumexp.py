@@ -11,7 +11,7 @@ from foerster.engine import graph
 from foerster.engine.compile.columns import is_narrow
 from foerster.engine.graph import Node, apply, reshape
 from foerster.engine.graph.provenance import elements
-from foerster.engine.graph.rewrite import transform
+from foerster.engine.graph.rewrite import transform, with_steps
 from foerster.engine.graph.rules import spread
 
 _FEW_TERMS = 4  # up to here, an instruction for each term is quicker than loops along the axis
@@ -40,7 +40,7 @@ def gather_logaddexp(outputs: Sequence[Node], fewest: int = 3) -> list[Node]:
     return transform(outputs, gather, ["add_logs"])
 
 
-def _expanded(original: Node, node: Node) -> Node:
+def _expanded(node: Node) -> Node:
     """peak + log Σ exp(x - peak), term by term or along the axis."""
     (x,), (outer, n, inner) = node.args, node.attr
     is_stacked = x.op == "reshape" and x.args[0].op == "pack" and len(x.args[0].args) == n
@@ -61,5 +61,9 @@ def _expanded(original: Node, node: Node) -> Node:
 
 
 def expand_logsumexp(outputs: Sequence[Node]) -> list[Node]:
-    """The same values, with no "logsumexp" node."""
-    return transform(outputs, _expanded, ["logsumexp"])
+    """The same values, with no "logsumexp" node, inside loops either."""
+
+    def expand(original: Node, node: Node) -> Node:
+        return with_steps(node, expand_logsumexp) if node.op == "loop" else _expanded(node)
+
+    return transform(outputs, expand, ["logsumexp", "loop"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import itemgetter
 
@@ -106,9 +105,7 @@ def loops_as_kernels(outputs: Sequence[Node]) -> list[Node]:
     """The same values, with each loop that fits a kernel run by it, inside other loops too."""
 
     def faster(original: Node, loop: Node) -> Node:
-        if found := as_log_recurrence(loop) or as_matrix_recurrence(loop):
-            return found
-        body = replace(loop.attr, next=tuple(loops_as_kernels(loop.attr.next)))
-        return Node("loop", loop.args, loop.shape, body)
+        found = as_log_recurrence(loop) or as_matrix_recurrence(loop)
+        return found or rewrite.with_steps(loop, loops_as_kernels)
 
     return rewrite.transform(outputs, faster, ["loop"])

@@ -18,8 +18,8 @@ from foerster.engine.vm.instructions import Instruction, Op
 from foerster.engine.vm.interpreter import interpreter
 from foerster.engine.vm.machine import Machine, Tape, new_clock
 
-# The passes, in the order in which they run. Each is for speed alone, and has a row in
-# tests/benchmarks/tricks.py. `total` runs the first two lists, and `lower` the last.
+# The passes, in the order in which they run. `total` runs the first two lists, and `lower` expands
+# any logsumexp that is left and runs the last. Each has a row in tests/benchmarks/tricks.py.
 GRAPH_PASSES: list[Callable[[Sequence[Node]], list[Node]]] = [
     logsumexp.gather_logaddexp,
     loops.loops_as_kernels,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -52,6 +53,12 @@ def transform(
         if node.op in ops and not node.known:
             new[node] = rule(node, new[node]) or new[node]
     return [new[node] for node in outputs]
+
+
+def with_steps(loop: Node, how: Callable[[Sequence[Node]], list[Node]]) -> Node:
+    """The loop with `how` applied to the formulas of its next states."""
+    body = replace(loop.attr, next=tuple(how(loop.attr.next)))
+    return loop if body.next == loop.attr.next else Node("loop", loop.args, loop.shape, body)
 
 
 class Batch:

@@ -170,11 +170,10 @@ def inlined(function: Callable[..., Any]) -> Any:
     return inner(function, inline=True)
 
 
-def shared(function: Callable[..., Any], signature: Any) -> Any:
-    """A cached C function. Kernels call it by address, so each need not compile its own copy."""
-    compiled: Any = CFunc(
-        function, (signature.args, signature.return_type), {}, {"error_model": "numpy"}
-    )
+def shared(function: Callable[[int, int], None]) -> CFunc:
+    """A cached C function of two addresses. Kernels call it by address, and so need no copy."""
+    signature = (numba.types.int64,) * 2, numba.types.void
+    compiled: Any = CFunc(function, signature, {}, {"error_model": "numpy"})
     compiled._cache = _Cache(function)
     compiled.compile()
     return compiled

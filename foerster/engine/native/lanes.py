@@ -8,7 +8,8 @@ rounded operations are offered, so neither the order of a sum nor a rounding dep
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -126,23 +127,67 @@ def shuffle(a: Lanes, b: Lanes, order: Sequence[int]) -> Lanes:
     return Lanes(a.builder, a.builder.shuffle_vector(a.value, b.value, picks))
 
 
-def splat(builder: ir.IRBuilder, value: ir.Value) -> Lanes:
-    empty = ir.VectorType(value.type, WIDTH)(ir.Undefined)
-    first = Lanes(builder, builder.insert_element(empty, value, INT32(0)))
+def splat(x: Lanes) -> Lanes:
+    """One number in every lane."""
+    empty = ir.VectorType(x.value.type, WIDTH)(ir.Undefined)
+    first = Lanes(x.builder, x.builder.insert_element(empty, x.value, INT32(0)))
     return shuffle(first, first, [0] * WIDTH)
 
 
-def lanes_before(builder: ir.IRBuilder, count: ir.Value) -> Lanes:
+def lanes_before(count: Lanes) -> Lanes:
     """True in the first `count` lanes."""
-    return Lanes(builder, ir.VectorType(INT64, WIDTH)(list(range(WIDTH)))) < splat(builder, count)
+    return Lanes(count.builder, ir.VectorType(INT64, WIDTH)(list(range(WIDTH)))) < splat(count)
+
+
+def multiply_wide(x: Lanes, factor: int) -> tuple[Lanes, Lanes]:
+    """The high and the low word of an unsigned product."""
+    builder, wide = x.builder, ir.IntType(128)
+    product = builder.mul(builder.zext(x.value, wide), wide(factor))
+    high = builder.trunc(builder.lshr(product, wide(64)), INT64)
+    return Lanes(builder, high), Lanes(builder, builder.trunc(product, INT64))
+
+
+def assume(condition: Lanes) -> None:
+    condition.builder.assume(condition.value)
+
+
+@contextmanager
+def steps(start: Lanes, end: Lanes, step: int) -> Iterator[Lanes]:
+    """The counter of a loop over the block, as `range` would count. It always runs once."""
+    builder, entry = end.builder, end.builder.block
+    loop, done = builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(loop)
+    builder.position_at_end(loop)
+    counter = Lanes(builder, builder.phi(INT64))
+    counter.value.add_incoming(start.value, entry)
+    yield counter
+    counter.value.add_incoming((following := counter + step).value, builder.block)
+    builder.cbranch((following < end).value, loop, done)
+    builder.position_at_end(done)
+
+
+def variable(builder: ir.IRBuilder, first: float) -> Cursor:
+    """A vector that a loop can update, which starts with `first` in every lane."""
+    return Cursor(builder, cgutils.alloca_once_value(builder, VECTOR([first] * WIDTH)), DOUBLE)
 
 
 class Cursor:
-    """The eight elements of an array that a sweep has reached."""
+    """A place in an array, and the eight elements from there on. Adding a number moves it on."""
 
     def __init__(self, builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type) -> None:
         self.builder, self.type = builder, ir.VectorType(element, WIDTH)
+        self.start = builder.bitcast(pointer, element.as_pointer())
         self.pointer = builder.bitcast(pointer, self.type.as_pointer())
+
+    def __add__(self, offset: Lanes | int) -> Cursor:
+        count = offset.value if isinstance(offset, Lanes) else INT64(offset)
+        return Cursor(self.builder, self.builder.gep(self.start, [count]), self.type.element)
+
+    def first(self) -> Lanes:
+        return Lanes(self.builder, self.builder.load(self.start, typ=self.type.element))
+
+    def set_first(self, number: Lanes) -> None:
+        self.builder.store(number.value, self.start)
 
     def get(self) -> Lanes:
         return Lanes(self.builder, self.builder.load(self.pointer, align=8, typ=self.type))
@@ -173,74 +218,81 @@ def _intrinsic(typer: Callable[..., Any], model: Callable[..., Any], count: int)
     return intrinsic(typer)
 
 
-def scalar(formula: Callable[..., Lanes]) -> Any:
-    """`formula` on single doubles, for kernels. It gives the bits that it gives on vectors."""
-    count = arity(formula)
+def scalar(formula: Callable[..., Any], takes: type = float, gives: type = float) -> Any:
+    """`formula` on single numbers, for kernels. It gives the bits that it gives on vectors."""
+    count, kinds = arity(formula), {float: types.float64, int: types.int64}
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        found = formula(*(Lanes(builder, value) for value in values))
+        return _result(context, builder, signature, [found] if isinstance(found, Lanes) else found)
 
     def typer(context: Any, *operands: Any) -> Any:
-        def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-            return formula(*(Lanes(builder, value) for value in values)).value
-
-        return types.float64(*[types.float64] * count), emit
+        return _result_type(_result_count(formula) or 1, kinds[gives])(
+            *[kinds[takes]] * count
+        ), emit
 
     return _intrinsic(typer, formula, count)
 
 
 def emit_sweep(
-    builder: ir.IRBuilder, body: Callable[..., Any], n: ir.Value, arguments: Sequence[Any]
-) -> list[ir.Value]:
-    """A sweep's loop and its sums. Each argument is a value and, for a pointer, its element."""
-    count = _sum_count(body)
-    sums = [cgutils.alloca_once_value(builder, VECTOR([0.0] * WIDTH)) for _ in range(count)]
-    with cgutils.for_range_slice(builder, INT64(0), n, INT64(WIDTH)) as (start, _):
-        terms = body(
-            *(
-                Cursor(builder, builder.gep(x, [start]), element) if element else splat(builder, x)
-                for x, element in arguments
-            )
-        )
-        inside = lanes_before(builder, builder.sub(n, start))
+    body: Callable[..., Any], n: Lanes, arguments: Sequence[Cursor | Lanes]
+) -> list[Lanes]:
+    """The sums of a sweep, whose loop it emits. Each argument is an array or a single number."""
+    builder, count = n.builder, _result_count(body)
+    sums = [variable(builder, 0.0) for _ in range(count)]
+    with cgutils.for_range_slice(builder, INT64(0), n.value, INT64(WIDTH)) as (position, _):
+        at = Lanes(builder, position)
+        terms = body(*(x + at if isinstance(x, Cursor) else splat(x) for x in arguments))
+        inside = lanes_before(n - at)
         for total, term in zip(sums, terms if count > 1 else [terms]):
-            builder.store(builder.fadd(builder.load(total), where(inside, term, 0.0).value), total)
-    return [across(Lanes(builder, builder.load(total))) for total in sums]
+            total.set(total.get() + where(inside, term, 0.0))
+    return [across(total.get()) for total in sums]
 
 
-def _sum_count(body: Callable[..., Any]) -> int:
-    """From the annotation, since numba needs the result's type before the body runs."""
+def _result_type(count: int, element: Any) -> Any:
+    return types.UniTuple(element, count) if count > 1 else element if count else types.void
+
+
+def _result(context: Any, builder: ir.IRBuilder, signature: Any, found: Sequence[Lanes]) -> Any:
+    if len(found) > 1:
+        return context.make_tuple(builder, signature.return_type, [x.value for x in found])
+    return found[0].value if found else context.get_dummy_value()
+
+
+def _result_count(body: Callable[..., Any]) -> int:
+    """The number of results in its annotation: numba needs their type before the body runs."""
     return str(inspect.signature(body).return_annotation).count("Lanes")
 
 
 def sweep(body: Callable[..., Any]) -> Any:
-    """Turn `body` into a loop for kernels, called as `body(n, *arguments)`.
+    """`body` as a loop for kernels, called as `body(n, *arguments)`.
 
     A pointer arrives as a `Cursor` and a number as `Lanes`. Whatever `body` returns, one value or
     a tuple, is summed over the n elements in a fixed order. The last step reads and writes up to
     seven elements past n, so every array needs that much padding.
     """
-    count = _sum_count(body)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        elements = (
-            context.get_data_type(kind.dtype) if isinstance(kind, types.CPointer) else None
-            for kind in signature.args[1:]
-        )
-        results = emit_sweep(builder, body, values[0], list(zip(values[1:], elements)))
-        if count > 1:
-            return context.make_tuple(builder, signature.return_type, results)
-        return results[0] if count else context.get_dummy_value()
+        arguments = [
+            Cursor(builder, x, context.get_data_type(kind.dtype))
+            if isinstance(kind, types.CPointer)
+            else Lanes(builder, x)
+            for x, kind in zip(values[1:], signature.args[1:])
+        ]
+        sums = emit_sweep(body, Lanes(builder, values[0]), arguments)
+        return _result(context, builder, signature, sums)
 
     def typer(context: Any, *operands: Any) -> Any:
-        result = types.UniTuple(types.float64, count) if count > 1 else types.float64
         given = (types.unliteral(operand) for operand in operands[1:])
-        return (result if count else types.void)(types.int64, *given), emit
+        return _result_type(_result_count(body), types.float64)(types.int64, *given), emit
 
     loop = _intrinsic(typer, body, arity(body) + 1)
     loop.formula = body
     return loop
 
 
-def across(x: Lanes) -> ir.Value:
+def across(x: Lanes) -> Lanes:
     """The sum of the lanes, by halves."""
     for distance in (4, 2, 1):
         x = x + shuffle(x, x, [lane ^ distance for lane in range(WIDTH)])
-    return x.builder.extract_element(x.value, INT32(0))
+    return Lanes(x.builder, x.builder.extract_element(x.value, INT32(0)))

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 import psutil
+from llvmlite import ir
 from numba import extending, types
 
-from foerster.engine.native.lanes import WIDTH
+from foerster.engine.native.lanes import INT64, WIDTH
 
 Pointer = Any  # a numba CPointer
 LARGE = 1 << 17  # doubles, from which a further copy of an array counts
+_TURNED = 1024  # rows that are transposed at a time, which then stay in cache
 intrinsic: Any = extending.intrinsic  # its declared type describes the typer, not the result
 
 
@@ -64,13 +66,13 @@ def aligned_zeros(size: int) -> np.ndarray:
 
 
 def as_doubles(array: np.ndarray) -> np.ndarray:
-    """A copy. A tape can read a large one in place: it is padded, and by columns if it is tall."""
+    """A copy as doubles. A large one is padded and runs along its long side, for a tape to read."""
     if array.size < LARGE:
         return np.array(array, np.float64, order="C")
-    is_tall = array.ndim == 2 and array.shape[0] > array.shape[1]
-    copy = aligned_zeros(array.size).reshape(array.shape, order="F" if is_tall else "C")
-    for start in range(0, len(array), 1024):  # a piece at a time turns round in cache
-        copy[start : start + 1024] = array[start : start + 1024]
+    by_columns = array.ndim == 2 and array.shape[0] > array.shape[1]
+    copy = aligned_zeros(array.size).reshape(array.shape, order="F" if by_columns else "C")
+    for start in range(0, len(array), _TURNED):
+        copy[start : start + _TURNED] = array[start : start + _TURNED]
     return copy
 
 
@@ -124,3 +126,15 @@ def bits_of(context: Any, base: Any) -> Any:
         return builder.bitcast(values[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(types.int64)(base), emit
+
+
+@intrinsic
+def call_address(context: Any, function: Any, first: Any, second: Any) -> Any:
+    """Call the C function `void function(int64, int64)`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [INT64, INT64])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), emit

@@ -52,7 +52,7 @@ def _emit(builder: ir.IRBuilder, job: int, out: Any, a: Any, b: Any, *sizes: ir.
         return Cursor(builder, builder.gep(matrix, [builder.mul(i, stride)]), DOUBLE)
 
     def number(i: int, j: ir.Value) -> Lanes:
-        return splat(builder, builder.load(builder.gep(lines[i], [builder.mul(j, along)])))
+        return splat(Lanes(builder, builder.load(builder.gep(lines[i], [builder.mul(j, along)]))))
 
     firsts = (
         VECTOR([0.0] * WIDTH) if job == PRODUCT else row_of(out, i).get().value for i in places
@@ -73,7 +73,7 @@ def _emit(builder: ir.IRBuilder, job: int, out: Any, a: Any, b: Any, *sizes: ir.
                     results[i] = fma(-number(i, builder.add(shared, INT64(j))), solved, results[i])
                 results[i] = results[i] / number(i, builder.add(shared, INT64(i)))
                 builder.store(results[i].value, sums[i])
-            row_of(out, INT64(i)).set_where(lanes_before(builder, columns), results[i])
+            row_of(out, INT64(i)).set_where(lanes_before(Lanes(builder, columns)), results[i])
 
 
 # Each is called as (out, a, b, stride, rows, shared, columns), where `stride` is that of out and b,

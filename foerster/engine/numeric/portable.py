@@ -2,15 +2,27 @@
 
 import numpy as np
 
-from foerster.engine.native.jit import kernel
-from foerster.engine.native.lanes import WIDTH, Cursor, sweep
+from foerster.engine.native.jit import inlined, kernel
+from foerster.engine.native.lanes import WIDTH, Cursor, Lanes, rarely, scalar, sweep
 from foerster.engine.native.memory import at, pointer
-from foerster.engine.numeric import elementary, scalars, vectors
+from foerster.engine.numeric import elementary, vectors
+
+_EXP, _LOG, _LOG1P = 0.0, 1.0, 2.0
+
+
+def _chosen(x: Lanes, which: Lanes) -> Lanes:
+    """One of the three functions of x. In a kernel `which` is constant, and two drop out."""
+    found = rarely(which == _EXP, lambda: elementary.exp(x), x)
+    found = rarely(which == _LOG, lambda: elementary.log(x), found)
+    return rarely(which == _LOG1P, lambda: elementary.log1p(x), found)
+
+
+_on_number = scalar(_chosen)
 
 
 @sweep
-def _exp(x: Cursor) -> None:
-    x.set(elementary.exp(x.get()))
+def _on_vectors(x: Cursor, which: Lanes) -> None:
+    x.set(_chosen(x.get(), which))
 
 
 @sweep
@@ -18,33 +30,17 @@ def take_logs(x: Cursor) -> None:
     x.set(elementary.log(x.get()))
 
 
-@sweep
-def _log1p(x: Cursor) -> None:
-    x.set(elementary.log1p(x.get()))
-
-
-@kernel
-def exp_in_place(x: np.ndarray) -> None:
+@inlined
+def _in_place(x: np.ndarray, which: float) -> None:
     whole = len(x) // WIDTH * WIDTH
-    _exp(whole, pointer(x))
+    _on_vectors(whole, pointer(x), which)
     for i in range(whole, len(x)):
-        x[i] = scalars.exp(x[i])
+        x[i] = _on_number(x[i], which)
 
 
-@kernel
-def log_in_place(x: np.ndarray) -> None:
-    whole = len(x) // WIDTH * WIDTH
-    take_logs(whole, pointer(x))
-    for i in range(whole, len(x)):
-        x[i] = scalars.log(x[i])
-
-
-@kernel
-def log1p_in_place(x: np.ndarray) -> None:
-    whole = len(x) // WIDTH * WIDTH
-    _log1p(whole, pointer(x))
-    for i in range(whole, len(x)):
-        x[i] = scalars.log1p(x[i])
+exp_in_place = kernel(lambda x: _in_place(x, _EXP))
+log_in_place = kernel(lambda x: _in_place(x, _LOG))
+log1p_in_place = kernel(lambda x: _in_place(x, _LOG1P))
 
 
 @kernel

@@ -7,16 +7,15 @@ the work. The counter's four words are the block's position, the kind of draw, a
 
 import operator
 import struct
+from functools import partial
 from hashlib import blake2b
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
+from foerster.engine.native import lanes
 from foerster.engine.native.jit import inner, kernel
-from foerster.engine.native.lanes import DOUBLE, INT64, WIDTH, Cursor, Lanes, scalar, shuffle, sqrt
-from foerster.engine.native.memory import Pointer, at, intrinsic, pointer
+from foerster.engine.native.lanes import WIDTH, Cursor, Lanes, scalar, shuffle, sqrt, sweep
+from foerster.engine.native.memory import Pointer, at, pointer
 from foerster.engine.numeric import coefficients
 from foerster.engine.numeric.elementary import ONE_BITS, polynomial, unchecked_log
 
@@ -32,29 +31,17 @@ def stream_key(seed: int, *names: int | str) -> tuple[int, int]:
     return struct.unpack("<qq", blake2b(text.encode(), digest_size=16).digest())
 
 
-def _multiply_wide(x: Lanes, factor: int) -> tuple[Lanes, Lanes]:
-    """The high and the low word of an unsigned product."""
-    builder, wide = x.builder, ir.IntType(128)
-    product = builder.mul(builder.zext(x.value, wide), wide(factor))
-    high = builder.trunc(builder.lshr(product, wide(64)), INT64)
-    return Lanes(builder, high), Lanes(builder, builder.trunc(product, INT64))
-
-
-@intrinsic
-def _philox(context: Any, key0: Any, key1: Any, block: Any, kind: Any, a: Any, b: Any) -> Any:
+@partial(scalar, takes=int)
+def _philox(
+    key0: Lanes, key1: Lanes, block: Lanes, kind: Lanes, a: Lanes, b: Lanes
+) -> tuple[Lanes, Lanes, Lanes, Lanes]:
     """Four random words, each held in the bits of a double."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        key0, key1, *words = (Lanes(builder, value) for value in values)
-        for _ in range(10):
-            high0, low0 = _multiply_wide(words[0], _MULTIPLIERS[0])
-            high1, low1 = _multiply_wide(words[2], _MULTIPLIERS[1])
-            words = [high1 ^ (words[1] ^ key0), low1, high0 ^ (words[3] ^ key1), low0]
-            key0, key1 = key0 + _KEY_STEPS[0], key1 + _KEY_STEPS[1]
-        results = [word.reinterpret().value for word in words]
-        return context.make_tuple(builder, signature.return_type, results)
-
-    return types.UniTuple(types.float64, 4)(*[types.int64] * 6), emit
+    for _ in range(10):
+        high0, low0 = lanes.multiply_wide(block, _MULTIPLIERS[0])
+        high1, low1 = lanes.multiply_wide(a, _MULTIPLIERS[1])
+        block, kind, a, b = high1 ^ (kind ^ key0), low1, high0 ^ (b ^ key1), low0
+        key0, key1 = key0 + _KEY_STEPS[0], key1 + _KEY_STEPS[1]
+    return block.reinterpret(), kind.reinterpret(), a.reinterpret(), b.reinterpret()
 
 
 def _fraction(bits: Lanes, count: int) -> Lanes:
@@ -68,39 +55,25 @@ def _unit(word: Lanes) -> Lanes:
     return _fraction(word.reinterpret(), 52) - (1 - 2.0**-53)
 
 
-@intrinsic
-def _box_muller(context: Any, out: Any) -> Any:
+@sweep
+def _box_muller(out: Cursor) -> None:
     """Replace the eight words at `out` by sixteen normals, a neighbouring pair from each.
 
     The top 40 bits give the radius, which reaches 7.5. The next 23 give an angle in (-π/2, π/2),
     where sine and cosine need no reduction, and the last bit turns the point half a circle.
     """
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        first, second = (
-            Cursor(builder, builder.gep(values[0], [INT64(offset)]), DOUBLE)
-            for offset in (0, WIDTH)
-        )
-        bits = first.get().reinterpret()
-        radius = sqrt(-2 * unchecked_log(_fraction(bits, 40) - (1 - 2.0**-41)))
-        t = _fraction(bits << 40, 23) - (1.5 - 2.0**-24)
-        square = t * t
-        radius = (radius.reinterpret() ^ (bits << 63)).reinterpret()
-        x = radius * polynomial(square, coefficients.QUICK_COS)
-        y = radius * (t * polynomial(square, coefficients.QUICK_SIN))
-        first.set(shuffle(x, y, [0, 8, 1, 9, 2, 10, 3, 11]))
-        second.set(shuffle(x, y, [4, 12, 5, 13, 6, 14, 7, 15]))
-        return context.get_dummy_value()
-
-    return types.void(out), emit
+    bits = out.get().reinterpret()
+    radius = sqrt(-2 * unchecked_log(_fraction(bits, 40) - (1 - 2.0**-41)))
+    t = _fraction(bits << 40, 23) - (1.5 - 2.0**-24)
+    square = t * t
+    radius = (radius.reinterpret() ^ (bits << 63)).reinterpret()
+    x = radius * polynomial(square, coefficients.QUICK_COS)
+    y = radius * (t * polynomial(square, coefficients.QUICK_SIN))
+    out.set(shuffle(x, y, [0, 8, 1, 9, 2, 10, 3, 11]))
+    (out + WIDTH).set(shuffle(x, y, [4, 12, 5, 13, 6, 14, 7, 15]))
 
 
-@intrinsic
-def _bits(context: Any, x: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.bitcast(values[0], INT64)
-
-    return types.int64(types.float64), emit
+_bits = scalar(Lanes.reinterpret, gives=int)
 
 
 @inner
@@ -126,7 +99,7 @@ def fill_normal(out: Pointer, n: int, key0: int, key1: int, a: int, b: int, star
         words = _philox(key0, key1, (start >> 3) + block, _NORMAL, a, b)
         out[i], out[i + 1], out[i + 2], out[i + 3] = words
     for i in range(0, n, 16):
-        _box_muller(at(out, i))
+        _box_muller(WIDTH, at(out, i))
 
 
 @inner

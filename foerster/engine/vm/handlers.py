@@ -1,155 +1,75 @@
-"""The light instructions, as LLVM functions that each jump straight to the next one's.
+"""The handlers of the light instructions, whose work would be dwarfed by a call.
 
-That keeps operands in registers, and gives the CPU's branch predictor a separate history for every
-operation. Each also hands on one vector, the last short result.
+A short result is stored, and also handed to the next instruction in a register.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
-from llvmlite import binding, ir
-
-from foerster.engine.native.lanes import (
-    DOUBLE,
-    INT64,
-    VECTOR,
-    WIDTH,
-    Cursor,
-    Lanes,
-    arity,
-    emit_sweep,
-    splat,
-)
-from foerster.engine.native.memory import intrinsic
+from foerster.engine.native.lanes import WIDTH, Lanes, arity, assume, emit_sweep, splat, steps
+from foerster.engine.native.threaded import Frame, threaded
 from foerster.engine.numeric import vectors
 from foerster.engine.vm.formulas import FORMULAS
-from foerster.engine.vm.instructions import FIELDS, LOOPING, SHORT, SINGLE, Instruction, Op
+from foerster.engine.vm.instructions import FIELDS, LOOPING, SHORT, SINGLE, Op
 from foerster.engine.vm.log_totals import SPLITS, emit_total
 
-# Windows's own convention passes a vector by a pointer into the caller's frame, which a jump has
-# already given up. So x86 uses Linux's everywhere. Arm's conventions all pass it in registers.
-_CONVENTION = "x86_64_sysvcc" if binding.get_process_triple().startswith("x86_64") else "ccc"
+_OUT, _A, _B, _C, _N, _I, _J, _K = range(1, FIELDS)
 
 
-class _Handler:
-    """Emits one operation. It may change `held`, the vector handed on, and `following`."""
-
-    def __init__(self, function: ir.Function) -> None:
-        self.builder = builder = ir.IRBuilder(function.append_basic_block())
-        self.code, self.held = function.args[0], Lanes(builder, function.args[1])
-        self.following = builder.gep(self.code, [INT64(FIELDS)])
-        self.out, *self.operands = (
-            builder.inttoptr(self.field(name), DOUBLE.as_pointer()) for name in ("out", *"abc")
-        )
-
-    def field(self, name: str) -> ir.Value:
-        place = INT64(Instruction._fields.index(name))
-        return self.builder.load(self.builder.gep(self.code, [place]))
-
-    def vector(self, pointer: ir.Value, offset: ir.Value = INT64(0)) -> Cursor:  # noqa: B008
-        return Cursor(self.builder, self.builder.gep(pointer, [offset]), DOUBLE)
-
-    def finish(self, result: Lanes) -> None:
-        self.vector(self.out).set(result)
-        self.held = result
-
-    def short_formula(self, op: str, form: int) -> None:
-        sources = enumerate(self.operands[: arity(FORMULAS[op])], 1)
-        self.finish(
-            FORMULAS[op](*(self.held if k == form else self.vector(x).get() for k, x in sources))
-        )
-
-    def formula(self, op: str) -> None:
-        builder, formula = self.builder, FORMULAS[op]
-        n, *masks = map(self.field, "nijk"[: arity(formula) + 1])
-        entry, loop, done = (
-            builder.block,
-            builder.append_basic_block(),
-            builder.append_basic_block(),
-        )
-        builder.branch(loop)
-        builder.position_at_end(loop)
-        position = builder.phi(INT64)
-        position.add_incoming(INT64(0), entry)
-        offsets = (builder.and_(position, mask) for mask in masks)
-        operands = [self.vector(x, offset).get() for x, offset in zip(self.operands, offsets)]
-        self.vector(self.out, position).set(formula(*operands))
-        following = builder.add(position, INT64(WIDTH))
-        position.add_incoming(following, builder.block)
-        builder.cbranch(builder.icmp_signed("<", following, n), loop, done)
-        builder.position_at_end(done)
-
-    def single(self, op: str, is_short: bool) -> None:
-        """The instructions that make a single number, and fill a vector with it."""
-        builder, n = self.builder, self.field("n")
-        if is_short:
-            builder.assume(builder.icmp_unsigned("<", builder.sub(n, INT64(1)), INT64(WIDTH)))
-        if op == "splat":
-            number = builder.load(self.operands[0])
-        elif (inner := op.removeprefix("total_")) in SPLITS:
-            number = emit_total(builder, inner, n, self.operands[: arity(SPLITS[inner])])
-        else:
-            body = getattr(vectors, op).formula
-            arrays = [(x, DOUBLE) for x in self.operands[: arity(body)]]
-            (number,) = emit_sweep(builder, body, n, arrays)
-        self.finish(splat(builder, number))
-
-    def looping(self, op: str) -> None:
-        """b is the address of the loop's counter, and a row has n numbers."""
-        builder, (source, counter, _), n = self.builder, self.operands, self.field("n")
-        counter = builder.bitcast(counter, INT64.as_pointer())
-        step = builder.load(counter)
-        if op == "enter_loop":
-            builder.store(INT64(0), counter)
-        elif op == "repeat_loop":  # n times in all, from the instruction that is i back
-            builder.store(done := builder.add(step, INT64(1)), counter)
-            top = builder.gep(self.code, [builder.mul(self.field("i"), INT64(-FIELDS))])
-            self.following = builder.select(builder.icmp_signed("<", done, n), top, self.following)
-        elif op == "read_number":
-            self.vector(self.out).set(splat(builder, builder.load(builder.gep(source, [step]))))
-        else:
-            row = [builder.mul(step, n)]
-            out = builder.gep(self.out, row) if op == "write_row" else self.out
-            source = builder.gep(source, row) if op == "read_row" else source
-            emit_sweep(builder, vectors.copy.formula, n, [(out, DOUBLE), (source, DOUBLE)])
-
-    def emit(self, op: str, form: int | None) -> None:
-        if op in SINGLE:
-            self.single(op, form is not None)
-        elif op in LOOPING:
-            self.looping(op)
-        elif form is None:
-            self.formula(op)
-        else:
-            self.short_formula(op, form)
+def _finish(frame: Frame, result: Lanes) -> None:
+    frame.array(_OUT).set(result)
+    frame.held = result
 
 
-@intrinsic
-def run_light(context: Any, code: Any) -> Any:
-    """Run from `code` on, and return the first instruction that has no handler."""
+def _short_formula(op: str, form: int, frame: Frame) -> None:
+    fields = range(_A, _A + arity(FORMULAS[op]))
+    operands = (frame.held if k == form else frame.array(x).get() for k, x in enumerate(fields, 1))
+    _finish(frame, FORMULAS[op](*operands))
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind, module = ir.FunctionType(values[0].type, [values[0].type, VECTOR]), builder.module
-        forms = {op: (op, None) for op in (*FORMULAS, *SINGLE, *LOOPING)}
-        names = forms | {name: key for key, name in SHORT.items()}
-        functions = {name: ir.Function(module, kind, f"run.{name}") for name in (*names, "other")}
-        entries = [functions.get(name, functions["other"]) for name in ("other", *Op.__members__)]
-        table = ir.GlobalVariable(module, ir.ArrayType(kind.as_pointer(), len(entries)), "handlers")
-        table.initializer, table.global_constant = table.value_type(entries), True
-        for item in (table, *functions.values()):
-            item.linkage = "internal"
-        for function in functions.values():
-            function.calling_convention = _CONVENTION
 
-        def dispatch(builder: ir.IRBuilder, code: ir.Value, held: ir.Value, tail: Any) -> ir.Value:
-            function = builder.load(builder.gep(table, [INT64(0), builder.load(code)]))
-            return builder.call(function, [code, held], cconv=_CONVENTION, tail=tail)
+def _formula(op: str, frame: Frame) -> None:
+    out, n = frame.array(_OUT), frame.number(_N)
+    operands = [(frame.array(_A + k), frame.number(_I + k)) for k in range(arity(FORMULAS[op]))]
+    with steps(n.like(0), n, WIDTH) as at:
+        (out + at).set(FORMULAS[op](*((x + (at & mask)).get() for x, mask in operands)))
 
-        ir.IRBuilder(functions["other"].append_basic_block()).ret(functions["other"].args[0])
-        for name, (op, form) in names.items():
-            handler = _Handler(functions[name])
-            handler.emit(op, form)
-            body = handler.builder
-            body.ret(dispatch(body, handler.following, handler.held.value, "musttail"))
-        return dispatch(builder, values[0], VECTOR([0.0] * WIDTH), False)
 
-    return code(code), emit
+def _single(op: str, frame: Frame, is_short: bool = False) -> None:
+    """An instruction that makes a single number, and fills a vector with it."""
+    n, operands = frame.number(_N), [frame.array(x) for x in (_A, _B, _C)]
+    if is_short:
+        assume((n - 1) & -WIDTH == 0)
+    if op == "splat":
+        number = operands[0].first()
+    elif (inner := op.removeprefix("total_")) in SPLITS:
+        number = emit_total(inner, n, operands[: arity(SPLITS[inner])])
+    else:
+        body = getattr(vectors, op).formula
+        (number,) = emit_sweep(body, n, operands[: arity(body)])
+    _finish(frame, splat(number))
+
+
+def _looping(op: str, frame: Frame) -> None:
+    """An instruction of a loop, where b is the address of its counter and a row has n numbers."""
+    out, source, n = frame.array(_OUT), frame.array(_A), frame.number(_N)
+    step = (counter := frame.array(_B, of_integers=True)).first()
+    if op == "enter_loop":
+        counter.set_first(step.like(0))
+    elif op == "repeat_loop":  # n times in all, from the instruction that is i back
+        counter.set_first(step + 1)
+        frame.go_back(frame.number(_I), step + 1 < n)
+    elif op == "read_number":
+        out.set(splat((source + step).first()))
+    else:
+        rows = [out + step * n, source] if op == "write_row" else [out, source + step * n]
+        emit_sweep(vectors.copy.formula, n, rows)
+
+
+_HANDLERS: dict[str, Callable[[Frame], None]] = {
+    **{op: partial(_formula, op) for op in FORMULAS},
+    **{op: partial(_single, op) for op in SINGLE},
+    **{op: partial(_looping, op) for op in LOOPING},
+    **{name: partial(_short_formula, op, form) for (op, form), name in SHORT.items()},
+    **{SHORT[op, 0]: partial(_single, op, is_short=True) for op in SINGLE if (op, 0) in SHORT},
+}
+run_light = threaded([None, *map(_HANDLERS.get, Op.__members__)], FIELDS)  # opcodes start at 1

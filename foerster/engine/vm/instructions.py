@@ -3,11 +3,10 @@
 from enum import IntEnum
 from typing import Any, NamedTuple, cast
 
-from llvmlite import ir
-from numba import types
-
-from foerster.engine.native.lanes import INT64, arity
-from foerster.engine.native.memory import intrinsic
+from foerster.engine.native.jit import inlined
+from foerster.engine.native.lanes import arity
+from foerster.engine.native.memory import Pointer
+from foerster.engine.native.memory import call_address as call_address
 from foerster.engine.vm.formulas import ARITHMETIC, FORMULAS
 from foerster.engine.vm.log_totals import SPLITS
 
@@ -19,7 +18,8 @@ ITERATIVE = (
 _SUMS = ("dot", "total", "gated_dot", "gated_total")
 SINGLE = ("splat", *_SUMS, *(f"total_{op}" for op in SPLITS))
 TRIANGULAR = ("cholesky", "cholesky_slopes", "solve_triangular", "solve_transposed")
-RARE = (*ITERATIVE, *TRIANGULAR, "matrix_recurrence", "log_recurrence", "log_recurrence_slopes")
+_RECURRENCES = ("matrix_recurrence", "log_recurrence", "log_recurrence_slopes")
+ON_DEMAND = (*ITERATIVE, *TRIANGULAR, *_RECURRENCES)  # compiled when a tape first holds one
 LOOPING = ("enter_loop", "read_number", "read_row", "write_row", "repeat_loop")
 _STRUCTURAL = (
     "stop", *SINGLE, *LOOPING, "sum", "max", "broadcast", "cumsum", "recurrence",
@@ -37,7 +37,7 @@ SHORT = {
     for name in (*ARITHMETIC, *_COMMON)
     for form in range(arity(FORMULAS[name]) + 1)
 } | {(name, 0): f"{name}.0" for name in ("dot", "total")}
-Op: Any = cast(Any, IntEnum)("Op", [*FORMULAS, *_STRUCTURAL, *RARE, *SHORT.values()])
+Op: Any = cast(Any, IntEnum)("Op", [*FORMULAS, *_STRUCTURAL, *ON_DEMAND, *SHORT.values()])
 
 
 class Instruction(NamedTuple):
@@ -60,25 +60,8 @@ class Instruction(NamedTuple):
 
 FIELDS = len(Instruction._fields)
 ADDRESSES = slice(1, 5)
-_INSTRUCTION = types.NamedUniTuple(types.int64, FIELDS, Instruction)
 
 
-@intrinsic
-def fetch(context: Any, code: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        fields = [builder.load(builder.gep(values[0], [INT64(i)])) for i in range(FIELDS)]
-        return context.make_tuple(builder, _INSTRUCTION, fields)
-
-    return _INSTRUCTION(code), emit
-
-
-@intrinsic
-def call_address(context: Any, function: Any, first: Any, second: Any) -> Any:
-    """Call the C function `void function(int64, int64)`."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [INT64, INT64])
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64, types.int64), emit
+@inlined
+def fetch(x: Pointer) -> Instruction:
+    return Instruction(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8])

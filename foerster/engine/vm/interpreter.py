@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from foerster.engine.native.jit import inner, kernel, shared
 from foerster.engine.native.memory import Pointer, address_at, at, doubles, indices, integers
@@ -24,7 +23,7 @@ class Clock(NamedTuple):
     key1: int
     step: int
     block: int
-    rare: int  # and, if the tape needs it, the address of `rare.runner`
+    on_demand: int  # and, if the tape needs it, the address of `on_demand.runner()`
 
 
 @inner
@@ -50,7 +49,7 @@ def _reduce(x: Instruction) -> None:
 
 @inner
 def _broadcast(x: Instruction) -> None:
-    """From shape (i, j) to (i, n, j)."""
+    """Repeat an array of shape (i, j) to (i, n, j)."""
     out, source = doubles(x.out), doubles(x.a)
     for _ in range(x.i):
         if x.j == 1:
@@ -63,7 +62,7 @@ def _broadcast(x: Instruction) -> None:
 
 @inner
 def _cumsum(x: Instruction) -> None:
-    """Along the middle axis of shape (i, n, j), backwards if k is set."""
+    """Accumulate along the middle axis of shape (i, n, j), backwards if k is set."""
     step = -x.j if x.k else x.j
     for line in range(x.i * x.j):
         first = (line // x.j * x.n + (x.n - 1) * x.k) * x.j + line % x.j
@@ -102,7 +101,10 @@ def _recur(x: Instruction) -> None:
 
 @inner
 def _scatter(out: Pointer, source: Pointer, index: Pointer, n: int) -> None:
-    """In four strands, or a sorted index would make each addition wait for the last."""
+    """Add each element at its index, in four strands.
+
+    In one, a sorted index would make each addition wait for the last.
+    """
     quarter = n >> 2
     for first in range(quarter):
         for strand in range(4):
@@ -134,7 +136,7 @@ def _move_rows(x: Instruction) -> None:
 
 @inner
 def _run_heavy(x: Instruction, clock: Pointer, address: int) -> None:
-    """The instructions whose own work dwarfs a call."""
+    """Run one of the instructions whose own work dwarfs a call."""
     out, now = doubles(x.out), Clock(clock[0], clock[1], clock[2], clock[3], clock[4])
     if x.op == Op.take_checked or x.op == Op.scatter_checked:
         _move_rows(x)
@@ -149,7 +151,7 @@ def _run_heavy(x: Instruction, clock: Pointer, address: int) -> None:
     elif x.op == Op.call:
         call_address(x.i, x.a, x.out)
     else:
-        call_address(now.rare, address, 0)
+        call_address(now.on_demand, address, 0)
 
 
 def _run(code_address: int, clock_address: int) -> None:
@@ -183,7 +185,7 @@ def _run(code_address: int, clock_address: int) -> None:
 @cache
 def interpreter() -> Any:
     """The C function `run(code address, clock address)`."""
-    return shared(_run, types.void(types.int64, types.int64))
+    return shared(_run)
 
 
 class Handle(NamedTuple):

@@ -2,22 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from llvmlite import ir
-from numba.core import cgutils
-
-from foerster.engine.native.lanes import (
-    DOUBLE,
-    INT64,
-    VECTOR,
-    WIDTH,
-    Cursor,
-    Lanes,
-    across,
-    fma,
-    lanes_before,
-    rarely,
-    where,
-)
+from foerster.engine.native import lanes
+from foerster.engine.native.lanes import WIDTH, Cursor, Lanes, fma, rarely, steps, where
 from foerster.engine.numeric.elementary import log, log1p
 
 _LARGEST, _FACTORS = 1e9, 32  # so many factors of this size do not overflow
@@ -42,27 +28,16 @@ SPLITS: dict[str, Callable[..., tuple[Lanes, Lanes]]] = {
 }
 
 
-def emit_total(builder: ir.IRBuilder, op: str, n: ir.Value, arrays: Sequence[ir.Value]) -> ir.Value:
-    """The sum of `op` over n elements. Under log1p a product is held less 1, for accuracy."""
-    empty, run = float(op == "log"), INT64(_FACTORS * WIDTH)
-    total = cgutils.alloca_once_value(builder, VECTOR([0.0] * WIDTH))
-    product = cgutils.alloca_once(builder, VECTOR)
-
-    def read(variable: ir.Value) -> Lanes:
-        return Lanes(builder, builder.load(variable))
-
-    with cgutils.for_range_slice(builder, INT64(0), n, run) as (first, _):
-        builder.store(VECTOR([empty] * WIDTH), product)
-        end = builder.add(first, run)
-        end = builder.select(builder.icmp_signed("<", end, n), end, n)
-        with cgutils.for_range_slice(builder, first, end, INT64(WIDTH)) as (at, _):
-            inside = lanes_before(builder, builder.sub(n, at))
-            a, b = SPLITS[op](
-                *(Cursor(builder, builder.gep(x, [at]), DOUBLE).get() for x in arrays)
-            )
+def emit_total(op: str, n: Lanes, arrays: Sequence[Cursor]) -> Lanes:
+    """The sum of `op` over n > 0 elements. Under log1p a product is held less 1, for accuracy."""
+    empty, run, total = float(op == "log"), _FACTORS * WIDTH, lanes.variable(n.builder, 0.0)
+    with steps(n.like(0), n, run) as first:
+        product = lanes.variable(n.builder, empty)
+        with steps(first, where(first + run < n, first + run, n), WIDTH) as at:
+            inside = lanes.lanes_before(n - at)
+            a, b = SPLITS[op](*((x + at).get() for x in arrays))
             b = where(inside, b, empty)
-            builder.store((read(total) + where(inside, a, 0)).value, total)
-            grown = read(product) * b if empty else fma(read(product), b + 1, b)
-            builder.store(grown.value, product)
-        builder.store((read(total) + (log if empty else log1p)(read(product))).value, total)
-    return across(read(total))
+            total.set(total.get() + where(inside, a, 0))
+            product.set(product.get() * b if empty else fma(product.get(), b + 1, b))
+        total.set(total.get() + (log if empty else log1p)(product.get()))
+    return lanes.across(total.get())

@@ -3,8 +3,6 @@
 from functools import cache
 from typing import Any
 
-from numba import types
-
 from foerster.engine.native.jit import inner, shared
 from foerster.engine.native.memory import at, doubles, integers
 from foerster.engine.numeric import incomplete, log_recurrence, matrices, variates
@@ -73,4 +71,4 @@ def _run(address: int, unused: int) -> None:
 @cache
 def runner() -> Any:
     """The C function that runs the instruction at an address."""
-    return shared(_run, types.void(types.int64, types.int64))
+    return shared(_run)
