@@ -121,12 +121,12 @@ def trick(model, off, **options):
 
 
 radon = partial(suite.model, "radon")
-_BRIEF = {"draws": 200, "chains": 2}  # for the models whose data outgrow the cache
+_BRIEF = {"method": fo.NUTS(draws=50, chains=2)}  # for the models whose data outgrow the cache
 TRICKS = {
     "least squares": trick(regression, without("TERM_PASSES", rows.least_squares)),
     "merged rows": trick(radon, without("TERM_PASSES", rows.merge_rows)),
     "blocks": trick(
-        partial(logistic, 30_000, 12), without("TERM_PASSES", rows.in_blocks), **_BRIEF
+        partial(suite.model, "logistic"), without("TERM_PASSES", rows.in_blocks), **_BRIEF
     ),
     "columns": trick(softmax, without("GRAPH_PASSES", columns.by_columns)),
     "variance without its root": trick(garch, without("TERM_PASSES", terms.without_roots)),
@@ -140,7 +140,7 @@ TRICKS = {
     "sums of logs": trick(partial(logistic, 1000, 3), replaced(plan, "SPLITS", {})),
     "breadth-first order": trick(radon, without("STEP_PASSES", plan.schedule)),
     "depth-first order": trick(
-        partial(logistic, 30_000, 12), without("STEP_PASSES", plan.schedule), **_BRIEF
+        partial(suite.model, "logistic"), without("STEP_PASSES", plan.schedule), **_BRIEF
     ),
     "results in place": trick(partial(logistic, 3000, 3), declined(assembler, "_overwritten")),
 }
