@@ -46,7 +46,7 @@ def argmax(a: Array, axis: int | None = None) -> Array:
 
 @implements("argsort")
 def argsort(a: Array, axis: int | None = -1) -> Array:
-    """By counting the elements below each, so the work grows with the square of the length."""
+    """The stable order, from a count of the elements below each, which takes quadratic time."""
     if (found := _unless_known(np.argsort, a, axis, "stable")) is not None:
         return found
     rows = _last(a, axis)
@@ -121,7 +121,7 @@ def _kron(a: Any, b: Any) -> Array:
 
 
 def _eliminate(a: Array, b: Array) -> tuple[Any, Any]:
-    """Gauss-Jordan elimination with partial pivoting: a⁻¹ b, and factors of the determinant."""
+    """a⁻¹ b and the factors of det a, by Gauss-Jordan elimination with partial pivoting."""
     n, lead = a.shape[-1], np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     both: Any = concatenate([broadcast_to(x, lead + x.shape[-2:]) for x in (a, b)], -1)
     rows, factors = np.arange(n)[:, None], []

@@ -17,6 +17,8 @@ from foerster.engine.array.traced import FUNCTIONS, Array, as_array, as_shape
 from foerster.engine.array.ufuncs import elementwise, where
 from foerster.engine.graph import Node, rewrite
 
+Axes = int | Sequence[int] | None
+
 
 def implements(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,7 +35,7 @@ def _labels(x: Array) -> tuple[Any, ...]:
 # Reductions
 
 
-def _reduce(op: str, x: Any, axis: Any, keepdims: bool) -> Array:
+def _reduce(op: str, x: object, axis: Axes, keepdims: bool) -> Array:
     x = as_array(x)
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     node = x.node
@@ -49,7 +51,7 @@ def _reduce(op: str, x: Any, axis: Any, keepdims: bool) -> Array:
 
 
 def _product(x: Node, axis: int) -> Node:
-    """By halves, which needs no division in the gradient."""
+    """The product along an axis, by halves, so that its gradient needs no division."""
     factors = FUNCTIONS["moveaxis"](Array(x), axis, 0)
     while len(factors) != 1:
         half = len(factors) // 2
@@ -68,13 +70,13 @@ implements("prod")(_reduction("prod"))
 
 
 @implements("mean")
-def mean(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+def mean(a: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     summed = total(a, axis, keepdims=keepdims)
     return summed / (a.size // max(summed.size, 1))
 
 
 @implements("var")
-def variance(a: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
+def variance(a: Array, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
     squares = total((a - mean(a, axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
     return squares / (a.size // max(squares.size, 1) - ddof)
 
@@ -90,7 +92,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None) -> Array:
     return total(a * weights, axis) / total(weights, axis)
 
 
-def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+def logsumexp(a: object, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return _reduce("logsumexp", a, axis, keepdims)
 
 
@@ -129,7 +131,7 @@ def _norm(x: Array, *, axis: Any = None, keepdims: bool = False) -> Any:
 
 
 @implements("reshape")
-def reshape(a: Array, shape: Any) -> Array:
+def reshape(a: Array, shape: object) -> Array:
     shape = np.broadcast_to(0, a.shape).reshape(as_shape(shape)).shape
     labels = iter([groups for groups, n in zip(_labels(a), a.shape) if n != 1])
     same = [n for n in shape if n != 1] == [n for n in a.shape if n != 1]
@@ -138,7 +140,7 @@ def reshape(a: Array, shape: Any) -> Array:
 
 
 @implements("transpose", "permute_dims")
-def transpose(a: Array, axes: Any = None) -> Array:
+def transpose(a: Array, axes: Axes = None) -> Array:
     order = normalize_axis_tuple(range(a.ndim)[::-1] if axes is None else axes, a.ndim)
     labels = tuple(_labels(a)[axis] for axis in order)
     if order == (1, 0):
@@ -147,7 +149,7 @@ def transpose(a: Array, axes: Any = None) -> Array:
 
 
 @implements("broadcast_to")
-def broadcast_to(array: Any, shape: Any) -> Array:
+def broadcast_to(array: object, shape: object) -> Array:
     array, shape = as_array(array), as_shape(shape)
     if array.shape == shape:
         return array.copy()
@@ -178,7 +180,7 @@ FUNCTIONS.update({name: _mover(getattr(np, name), pads=True) for name in ("diag"
 
 
 @implements("concatenate", "concat")
-def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Array:
+def concatenate(arrays: Sequence[object], axis: int | None = 0) -> Array:
     parts = [as_array(part).ravel() if axis is None else as_array(part) for part in arrays]
     if not all(part.ndim for part in parts):
         raise ValueError("np.concatenate cannot join single numbers. Wrap each in a list.")
@@ -193,24 +195,24 @@ def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Array:
 
 
 @implements("expand_dims")
-def expand_dims(a: Array, axis: Any) -> Array:
+def expand_dims(a: Array, axis: int | tuple[int, ...]) -> Array:
     return reshape(a, np.expand_dims(np.broadcast_to(0, a.shape), axis).shape)
 
 
 @implements("stack")
-def stack(arrays: Sequence[Any], axis: int = 0) -> Array:
+def stack(arrays: Sequence[object], axis: int = 0) -> Array:
     return concatenate([expand_dims(as_array(part), axis) for part in arrays], axis)
 
 
 @implements("take")
-def take(a: Any, indices: Any, axis: int | None = None) -> Array:
+def take(a: object, indices: object, axis: int | None = None) -> Array:
     a = as_array(a)
     a = a.ravel() if axis is None and a.ndim != 1 else a
     return getitem(a, (*[slice(None)] * normalize_axis_index(axis or 0, a.ndim), indices))
 
 
 @implements("take_along_axis")
-def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Array:
+def take_along_axis(arr: object, indices: object, axis: int = -1) -> Array:
     arr = as_array(arr)
     key: list[Any] = list(np.ix_(*map(np.arange, arr.shape)))
     key[axis] = indices
@@ -224,7 +226,7 @@ def _split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
 
 
 def _filled(a: Array, fill: Any, dtype: Any = None, shape: Any = None) -> Array:
-    """Unlike NumPy's, it does not round the fill to match data that happen to be whole."""
+    """An array like `a` of one value. Unlike NumPy's, it is not rounded to match whole data."""
     fill = as_array(fill)
     fill = fill.astype(dtype or a.dtype) if dtype or fill.kind != "f" else fill
     return broadcast_to(fill, a.shape if shape is None else shape)
@@ -248,7 +250,7 @@ def _pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_value
 
 
 def _per_matrix(function: Callable[..., Node], *arrays: Array) -> Array:
-    """Apply a function of matrices over the leading axes of stacks of them."""
+    """The results of a function of matrices, over the leading axes of stacks of them."""
     lead = np.broadcast_shapes(*(array.shape[:-2] for array in arrays))
     if not lead:
         return Array(function(*(array.node for array in arrays)))
@@ -270,7 +272,7 @@ def _sum_of_products(result: Array, *factors: Any) -> Array:
 
 
 @implements("matmul")
-def matmul(a: Any, b: Any) -> Array:
+def matmul(a: object, b: object) -> Array:
     a, b = as_array(a), as_array(b)
     if not (a.ndim and b.ndim):
         raise ValueError("@ needs arrays on both sides. Use * with a single number.")
@@ -283,14 +285,14 @@ def matmul(a: Any, b: Any) -> Array:
 
 
 @implements("dot")
-def dot(a: Any, b: Any) -> Array:
+def dot(a: object, b: object) -> Array:
     a, b = as_array(a), as_array(b)
     if b.ndim > 2:
         return on_host("np.dot beyond two dimensions (use @)", np.dot, (a, b), {})
     return matmul(a, b) if a.ndim and b.ndim else a * b
 
 
-def require_square(a: Any, use: str) -> Array:
+def require_square(a: object, use: str) -> Array:
     a = as_array(a)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise ValueError(f"{use} needs a square matrix, not shape {a.shape}.")
@@ -298,11 +300,11 @@ def require_square(a: Any, use: str) -> Array:
 
 
 @implements("cholesky")
-def cholesky(a: Any) -> Array:
+def cholesky(a: object) -> Array:
     return _per_matrix(graph.cholesky, require_square(a, "A Cholesky factor"))
 
 
-def solve_triangular(a: Any, b: Any, lower: bool = False, trans: Any = 0) -> Array:
+def solve_triangular(a: object, b: object, lower: bool = False, trans: int | str = 0) -> Array:
     a, b = require_square(a, "A triangular solve"), as_array(b)
     transposed = trans not in (0, "N")
 
@@ -316,7 +318,7 @@ def solve_triangular(a: Any, b: Any, lower: bool = False, trans: Any = 0) -> Arr
 
 @implements("einsum")
 def _einsum(subscripts: str, *operands: Any, optimize: Any = None) -> Array:
-    """By broadcasting and summing, so memory grows with the product of all the axes."""
+    """np.einsum by broadcasting and summing, so memory grows with the product of all the axes."""
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms, letters = inputs.split(","), sorted(set(inputs) - {","})
     if "." in subscripts or any(len(set(term)) < len(term) for term in terms):

@@ -59,7 +59,7 @@ def _is_mask(item: Array, x: Array, axis: int) -> bool:
 
 
 def _expand(key: tuple[Any, ...], x: Array) -> list[Any]:
-    """None, slices, ints and integer Arrays, with one of the last three for every axis."""
+    """The key as None, slices, ints and integer Arrays, with one of the last three an axis."""
     shape, items = x.shape, list[Any]()
     for item in key:
         if isinstance(item, (int, np.integer)):
@@ -110,7 +110,7 @@ def _positions(index: Array | int, length: int, groups: Any) -> Node:
 
 
 def _basic(x: Node, items: list[Any]) -> Node:
-    """Slices and new axes."""
+    """x indexed by slices and new axes."""
     if all(item == slice(None) for item in items):
         return x
     first, *rest = items
@@ -147,7 +147,7 @@ def _pick(x: Node, chosen: list[int], others: list[int], flat: Node) -> Node:
     return graph.take(graph.reshape(x, (math.prod(x.shape[: len(chosen)]), *rest)), flat)
 
 
-def getitem(x: Array, key: Any) -> Array:
+def getitem(x: Array, key: object) -> Array:
     key = key if isinstance(key, tuple) else (key,)
     node, labels, items = x.node, list(x.axes or [None] * x.ndim), _expand(key, x)
     if not any(isinstance(item, Array) for item in items):

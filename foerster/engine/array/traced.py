@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from foerster.engine import graph
 from foerster.engine.array.context import (
@@ -41,17 +42,17 @@ def require_operations(count: int) -> None:
         )
 
 
-def _operator(name: str, flip: bool = False) -> Callable[..., Any]:
+def _operator(name: str, flip: bool = False) -> Callable[..., Array]:
     if flip:
         return lambda self, other: FUNCTIONS[name](other, self)
     return lambda self, *other: FUNCTIONS[name](self, *other)
 
 
-def _method(name: str) -> Callable[..., Any]:
+def _method(name: str) -> Callable[..., Array]:
     return lambda self, *args, **options: getattr(np, name)(self, *args, **options)
 
 
-def _in_place(name: str) -> Callable[..., Any]:
+def _in_place(name: str) -> Callable[..., Array]:
     def operate(self: Array, other: Any) -> Array:
         result = FUNCTIONS[name](self, other)
         return self.overwrite(result) if self.shape else result  # a single number never changes
@@ -231,20 +232,20 @@ class Array(Shared):
     def flatten(self, *order: Any) -> Array:
         return self.ravel(*order).copy()
 
-    def to_numpy(self, dtype: Any = None) -> Array:
+    def to_numpy(self, dtype: DTypeLike | None = None) -> Array:
         return self.copy().sharing(self) if dtype is None else self.astype(dtype)
 
-    def astype(self, dtype: Any) -> Array:
+    def astype(self, dtype: DTypeLike) -> Array:
         kind = np.dtype(dtype).kind.replace("u", "i")
         if kind == "b":
             return self != 0
         whole = FUNCTIONS["trunc"](self) if (kind, self.kind) == ("i", "f") else self
         return Array(whole.node, kind, self.axes)
 
-    def reshape(self, *shape: Any) -> Array:
+    def reshape(self, *shape: object) -> Array:
         return self._moved_by(np.reshape, shape[0] if len(shape) == 1 else shape)
 
-    def transpose(self, *axes: Any) -> Array:
+    def transpose(self, *axes: object) -> Array:
         return self._moved_by(np.transpose, axes[0] if len(axes) == 1 else axes or None)
 
     def _moved_by(self, function: Callable[..., Any], argument: Any) -> Array:
@@ -275,7 +276,7 @@ class Array(Shared):
     __iand__, __ior__, __ixor__ = map(_in_place, ("bitwise_and", "bitwise_or", "bitwise_xor"))
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __neg__, __pos__, __abs__ = _operator("negative"), _operator("positive"), _operator("absolute")
     __invert__ = _operator("invert")
 
@@ -316,6 +317,8 @@ def plain(x: Array) -> Any:
     return x if tracer.get() is not None or not x.node.known else value(x.node).copy()[()]
 
 
-def as_shape(shape: Any) -> graph.Shape:
+def as_shape(shape: object) -> graph.Shape:
+    """A whole number, or a sequence of them, as a tuple of ints."""
     several = isinstance(shape, (tuple, list)) or getattr(shape, "ndim", 0) > 0
-    return tuple(map(operator.index, shape if several else (shape,)))
+    sizes: Any = shape if several else (shape,)
+    return tuple(map(operator.index, sizes))

@@ -20,6 +20,7 @@ from foerster.engine.native.memory import require_memory
 _TRUTHS = ("less", "less_equal", "equal", "not_equal")
 _KEEP_TRUTHS = ("multiply", "absolute", "maximum", "minimum", "where")
 _KEEP_WHOLE = (*_KEEP_TRUTHS, "add", "subtract", "negative", "square", "fmod")
+_SUSPECT_SIZE = 1 << 26  # most often that of a column broadcast against a row by mistake
 _FACTORIALS = [math.factorial(n) for n in range(23)]  # those that a double holds exactly
 # 1 / log(base) as a sum of two doubles.
 _PER_LOG_2 = 1.4426950408889634, 2.0355273740931033e-17
@@ -36,11 +37,11 @@ def _merged_axes(arrays: list[Array], ndim: int) -> tuple[Any, ...]:
     return tuple(axes)
 
 
-def elementwise(op: str, *operands: Any) -> Array:
-    """One of the engine's own elementwise operations."""
+def elementwise(op: str, *operands: object) -> Array:
+    """The result of an elementwise operation of the table, with NumPy's type for it."""
     arrays = [x if isinstance(x, Array) else as_array(x) for x in operands]
     result = Array(graph.apply(op, *[array.node for array in arrays]))
-    if result.node.size > 1 << 26:  # most often a column broadcast against a row by mistake
+    if result.node.size > _SUSPECT_SIZE:
         require_memory(result.node.size, f"An array of shape {result.shape}")
     if op in _TRUTHS:
         result.kind = "b"
@@ -63,7 +64,7 @@ def _primitive(op: str) -> Callable[..., Array]:
 where, gate = partial(elementwise, "where"), partial(elementwise, "gate")
 
 
-def softplus(x: Any) -> Array:
+def softplus(x: object) -> Array:
     return elementwise("softplus", x, elementwise("decay", x))
 
 
@@ -82,7 +83,7 @@ def _as_truth(x: Array) -> Array:
 
 
 def _bitwise(name: str, logical: str) -> Callable[..., Array]:
-    """On zeros and ones, of any type, &, | and ^ are logic."""
+    """The function for &, |, ^ or ~, which on zeros and ones of any type is logic."""
 
     def operate(*operands: Any) -> Array:
         arrays = list(map(as_array, operands))
@@ -130,7 +131,7 @@ def _as_stored(number: Any, other: Any) -> Any:
 
 
 def _log(x: Any) -> Array:
-    """Of data it is rounded once, so that it equals NumPy's log of the same number, as a rule."""
+    """The logarithm. That of data is rounded once, so that as a rule it equals NumPy's."""
     x = as_array(x)
     is_data = x.node.known and x.node.op != "literal"
     return elementwise("scaled_log", x, 1, 0) if is_data else elementwise("log", x)
@@ -145,7 +146,7 @@ def _power(a: Any, b: Any) -> Array:
 
 
 def _divmod(a: Any, b: Any) -> tuple[Array, Array]:
-    """From the exact remainder, since a / b can round up to a whole number, as 1 / 0.1 does."""
+    """The quotient and the exact remainder that it comes from: 1 / 0.1 itself rounds up to 10."""
     a, b = as_array(a), as_array(b)
     rest = elementwise("fmod", a, b)
     wraps = (rest != 0) & ((rest < 0) != (b < 0))
@@ -160,7 +161,7 @@ def _rint(x: Any) -> Array:
 
 
 def _cbrt(x: Any) -> Array:
-    """An exact root has few bits, so it is the rough one cut to 26 of them (Veltkamp's split)."""
+    """The cube root. An exact one has few bits: the rough one cut to 26 (Veltkamp's split)."""
     rough = np.sign(x) * abs(x) ** (1 / 3)
     spread = rough * (2.0**27 + 1)
     short = spread - (spread - rough)
@@ -168,7 +169,7 @@ def _cbrt(x: Any) -> Array:
 
 
 def _hypot(a: Any, b: Any) -> Array:
-    """Scaled by a power of two, which is exact, where a square would overflow or underflow."""
+    """√(a² + b²), scaled by a power of two where a square would overflow or underflow."""
     a, b = as_array(a), as_array(b)
     size = np.maximum(abs(a), abs(b))
     scale = where(size > 2.0**500, 2.0**-600, where(size < 2.0**-500, 2.0**600, 1.0))
@@ -197,7 +198,7 @@ def _gamma(x: Any) -> Array:
     return found + where(is_listed, np.floor((listed - found) * 2.0**60) / 2.0**60, 0.0)
 
 
-def betaln(a: Any, b: Any) -> Array:
+def betaln(a: object, b: object) -> Array:
     small, large = elementwise("minimum", a, b), elementwise("maximum", a, b)
     return elementwise("gammaln", small) - elementwise("log_rising", large, small)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numba
 from numba.core import caching, serialize
@@ -21,6 +21,7 @@ if vars(numba.config)["DISABLE_JIT"]:
         "Unset that. To debug a numba function of your own, call its .py_func."
     )
 
+R = TypeVar("R")
 _PACKAGE = Path(sys.modules["foerster"].__path__[0])
 _IMPORT = re.compile(
     r"^ *(?:from foerster\b([\w.]*) import (\([^)]*\)|.*)|import foerster\b)", re.MULTILINE
@@ -142,19 +143,19 @@ class _Cache(caching.FunctionCache):
             _announce(False)
 
 
-def kernel(function: Callable[..., Any], nogil: bool = True) -> Any:
+def kernel(function: Callable[..., R], nogil: bool = True) -> Callable[..., R]:
     """A cached entry point that Python calls. Call it with one set of types only."""
     dispatcher = _njit(nogil=nogil)(function)
     dispatcher._cache = _Cache(function)
     return dispatcher
 
 
-def brief_kernel(function: Callable[..., Any]) -> Any:
+def brief_kernel(function: Callable[..., R]) -> Callable[..., R]:
     """A kernel that keeps the GIL, since winning it back would take longer than its own work."""
     return kernel(function, nogil=False)
 
 
-def inner(function: Callable[..., Any], inline: bool = False) -> Any:
+def inner(function: Callable[..., R], inline: bool = False) -> Callable[..., R]:
     """A function that only kernels call. It allocates nothing, so it counts no references."""
     dispatcher = _njit(no_cpython_wrapper=True, _nrt=False, forceinline=inline)(function)
     template = dispatcher.get_call_template
@@ -165,12 +166,19 @@ def inner(function: Callable[..., Any], inline: bool = False) -> Any:
     return dispatcher
 
 
-def inlined(function: Callable[..., Any]) -> Any:
+def inlined(function: Callable[..., R]) -> Callable[..., R]:
     """An `inner` function of a hot loop, whose many arguments would cost more than its work."""
     return inner(function, inline=True)
 
 
-def shared(function: Callable[[int, int], None]) -> CFunc:
+class Compiled(Protocol):
+    """A C function of two addresses: its own address, and the way to call it from Python."""
+
+    address: int
+    ctypes: Callable[[int, int], None]
+
+
+def shared(function: Callable[[int, int], None]) -> Compiled:
     """A cached C function of two addresses. Kernels call it by address, and so need no copy."""
     signature = (numba.types.int64,) * 2, numba.types.void
     compiled: Any = CFunc(function, signature, {}, {"error_model": "numpy"})

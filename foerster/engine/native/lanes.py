@@ -264,7 +264,7 @@ def _result_count(body: Callable[..., Any]) -> int:
     return str(inspect.signature(body).return_annotation).count("Lanes")
 
 
-def sweep(body: Callable[..., Any]) -> Any:
+def sweep(body: Callable[..., object]) -> Any:
     """`body` as a loop for kernels, called as `body(n, *arguments)`.
 
     A pointer arrives as a `Cursor` and a number as `Lanes`. Whatever `body` returns, one value or

@@ -27,7 +27,7 @@ def room_for(size: int) -> int:
 
 
 def alignment(size: int) -> int:
-    """Where an array may start, in doubles.
+    """The multiple of doubles at which an array of this size may start.
 
     A CPU holds back a load that matches a recent store in its last twelve address bits. So a loop
     that writes a little ahead of where it reads, modulo 4 KB, can take seven times as long.

@@ -14,7 +14,7 @@ _FREE, _END = range(2)
 
 
 class Matrix(NamedTuple):
-    """Each row is padded to whole vectors, and the rows to a multiple of four."""
+    """A matrix whose rows are padded to whole vectors, and their number to a multiple of four."""
 
     start: Pointer
     rows: int

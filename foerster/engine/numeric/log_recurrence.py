@@ -43,7 +43,7 @@ def _weigh(out: Cursor, weights: Cursor, x: Cursor, shift: Lanes) -> None:
 
 @sweep
 def _take_logs(out: Cursor, x: Cursor, shift: Lanes) -> Lanes:
-    """It counts the elements that cannot be trusted."""
+    """The number of elements that cannot be trusted, once out = log x + shift."""
     out.set(log(x.get()) + shift)
     return where((x.get() > 1 / _TRUSTED) & (x.get() < _TRUSTED), 0.0, 1.0)
 
@@ -83,9 +83,10 @@ def _layout(u: Pointer, sizes: Sizes) -> tuple[int, Pointer]:
 
 @inner
 def forward(u: Pointer, a: Pointer, c: Pointer, sizes: Sizes) -> None:
-    """With exp(u - offset) as the state, a step waits for no exponential and no logarithm.
+    """Write u, and after it the shares that `backward` needs.
 
-    A step whose result is out of range is made again in logs, so nothing is lost to underflow.
+    With exp(u - offset) as the state, a step waits for no exponential and no logarithm. A step
+    whose result is out of range is made again in logs, so nothing is lost to underflow.
     """
     (steps, k, stride), (room, shares) = sizes, _layout(u, sizes)
     state = at(shares, steps * k * room)
@@ -133,7 +134,7 @@ def _pass_back(slopes: Cursor, shares: Cursor, adjoint: Cursor) -> Lanes:
 
 @inner
 def backward(out: Pointer, u: Pointer, in_u: Pointer, sizes: Sizes) -> None:
-    """From `forward`'s result and the slopes in u: a row of work, the slopes in a, then in c."""
+    """Write a row of work, the slopes in a and those in c, from `forward`'s result and `in_u`."""
     (steps, k, stride), (room, shares) = sizes, _layout(u, sizes)
     adjoint, in_a, moves = out, at(out, room), k * room if stride else 0
     in_c = at(in_a, k * room + (steps - 1) * moves)

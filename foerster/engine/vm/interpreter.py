@@ -2,11 +2,11 @@
 
 import math
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from foerster.engine.native.jit import inner, kernel, shared
+from foerster.engine.native.jit import Compiled, inner, kernel, shared
 from foerster.engine.native.memory import Pointer, address_at, at, doubles, indices, integers
 from foerster.engine.numeric import matrices
 from foerster.engine.numeric.random import fill_normal, fill_uniform
@@ -183,7 +183,7 @@ def _run(code_address: int, clock_address: int) -> None:
 
 
 @cache
-def interpreter() -> Any:
+def interpreter() -> Compiled:
     """The C function `run(code address, clock address)`."""
     return shared(_run)
 

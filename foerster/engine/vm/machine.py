@@ -87,13 +87,13 @@ class Machine:
             raise failure
 
     def run(self) -> np.ndarray:
-        """Run on `self.input`. The result is overwritten by the next run."""
+        """The output for `self.input`. The next run overwrites it."""
         interpreter().ctypes(self.handle.code, self.handle.clock)
         self.raise_failure()
         return self.output
 
     def map(self, rows: np.ndarray, key: tuple[int, int] = (0, 0), first: int = 0) -> np.ndarray:
-        """Each row replaces the start of `self.input`; the rest of it stays."""
+        """The output for each row, which replaces the start of `self.input` and leaves the rest."""
         if rows.ndim != 2 or rows.shape[1] > self.input.size:
             raise ValueError(f"Expected rows of {self.input.size} numbers, not shape {rows.shape}.")
         results = np.empty((len(rows), self.output.size))

@@ -1,9 +1,8 @@
 """The instructions that few models need, which are compiled when a tape first holds one."""
 
 from functools import cache
-from typing import Any
 
-from foerster.engine.native.jit import inner, shared
+from foerster.engine.native.jit import Compiled, inner, shared
 from foerster.engine.native.memory import at, doubles, integers
 from foerster.engine.numeric import incomplete, log_recurrence, matrices, variates
 from foerster.engine.numeric.scalars import fma
@@ -69,6 +68,6 @@ def _run(address: int, unused: int) -> None:
 
 
 @cache
-def runner() -> Any:
+def runner() -> Compiled:
     """The C function that runs the instruction at an address."""
     return shared(_run)
