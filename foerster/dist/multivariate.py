@@ -22,7 +22,7 @@ from foerster.dist.vectors import (
     zero_sum,
 )
 from foerster.engine.array.traced import Array, as_array
-from foerster.engine.array.functions import logsumexp, solve_triangular, stack
+from foerster.engine.array.functions import concatenate, logsumexp, solve_triangular, stack
 from foerster.engine.graph import Shape
 from foerster.engine.array.ufuncs import elementwise, gate, where
 
@@ -127,6 +127,14 @@ class MvNormal(Distribution):
         if factor.ndim == 2:
             return self.mu + (z.reshape(-1, shape[-1]) @ factor.T).reshape(shape)
         return self.mu + (factor * z[..., None, :]).sum(-1)
+
+    def draw_given(self, random: Random, shape: Shape, first: Array) -> Any:
+        """Draws whose first elements are these. Under a triangular factor, they fix as many normals."""
+        factor, count = self._factor(), first.shape[-1]
+        gap = (first - self.mu[..., :count])[..., None]
+        z = solve_triangular(factor[..., :count, :count], gap, lower=True)[..., 0]
+        z = concatenate([z, random.normal((*shape[:-1], shape[-1] - count))], -1)
+        return self.mu + (factor @ z[..., None])[..., 0]
 
 
 class LKJCholesky(Distribution):

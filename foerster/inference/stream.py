@@ -15,9 +15,11 @@ from foerster.inference.monitor import begin_run
 from foerster.inference.particles.filter.method import ParticleFilter, run_stages
 from foerster.inference.particles.filter.run import Particles
 from foerster.inference.particles.filter.store import FEWEST, LOSSES, RECOVERING
-from foerster.model.columns import Column, bind_rows, columns_of, joined, raw, with_values
-from foerster.model.feed import Feed, Rows
+from foerster.model.columns import bind_rows, joined, raw
+from foerster.model.data import Column
 from foerster.model.fingerprint import Fingerprint, compare, fingerprint
+from foerster.model.rows.axes import Continuation
+from foerster.model.rows.feed import Feed, Rows
 from foerster.model.trace import Model, Site, Trace, as_model
 from foerster.options import choose_seed
 from foerster.posterior.carried import renaming, signatures
@@ -35,7 +37,7 @@ _ROWS_AT_ONCE = 1024  # Ctrl-C is seen between calls of the kernel
 
 
 def _values(model: Model) -> dict[str, np.ndarray]:
-    return {name: raw(x) for name, x in columns_of(model.arguments.arguments).items()}
+    return {name: raw(x) for name, x in model.columns.items()}
 
 
 def _appended(old: dict[str, np.ndarray], new: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -46,7 +48,7 @@ def witness(model: Model, first_rows: dict[str, np.ndarray]) -> Trace:
     """The trace that a stream's fingerprint is of: the model's rows, and any first ones pushed."""
     if not first_rows:
         return model.trace()
-    return with_values(model, _appended(_values(model), first_rows)).trace()
+    return model.replace(_appended(_values(model), first_rows)).trace()
 
 
 def _lengths(trace: Trace | None) -> list[dict[str, int]]:
@@ -60,7 +62,7 @@ def _trace_of_first_rows(model: Model, lengths: list[dict[str, int]]) -> Trace:
     lender = _trace_of_first_rows(model, lengths[:-1]) if lengths[:-1] else None
     ends = lengths[-1]
     cut = {name: x[: ends[name]] for name, x in _values(model).items() if name in ends}
-    return with_values(model, cut).trace(lender)
+    return Continuation(lender).trace(model.replace(cut)) if lender else model.replace(cut).trace()
 
 
 def _warn(verdict: Verdict) -> None:
@@ -77,7 +79,7 @@ class Stream:
     def __init__(self, model: Model, trace: Trace, method: Any, seed: int) -> None:
         """`trace` is of the rows that the stream begins on, and `model` may hold more."""
         self.model, self.method, self.seed, self.pushed = model, method, seed, 0
-        self._trace = trace
+        self._trace, self._continuation = trace, Continuation(trace)
         # A site without rows shows nothing of its density, so a few join the fingerprint.
         self._is_blank = any(0 in site.shape for site in trace.sites.values())
         self._first_rows: dict[str, np.ndarray] = {}
@@ -259,8 +261,8 @@ class _Batching(Stream):
             name for name in absent if _table(name) and len(old[name]) == len(old[min(new)])
         ]:
             raise ValueError(f"The new rows lack the columns {', '.join(absent)}.")
-        model = with_values(model, {name: joined(old[name], raw(x)) for name, x in new.items()})
-        post = self.method.update(self._post, model.trace(fitted=self._trace), self._run)
+        model = model.replace({name: joined(old[name], raw(x)) for name, x in new.items()})
+        post = self.method.update(self._post, self._continuation.trace(model), self._run)
         if not (post.verdict.ok or self._has_warned):
             _warn(post.verdict)
         self._accept(post)
@@ -284,7 +286,7 @@ class _Batching(Stream):
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
-        trace = with_values(self.model, state["values"]).trace(fitted=self._trace)
+        trace = self._continuation.trace(self.model.replace(state["values"]))
         table, layout = tabulate(state, trace)
         parts = table, layout, state["stats"], self.method, self.seed, trace
         record = state["record"]
@@ -351,7 +353,7 @@ def stream(
     trace = model.trace() if start is None else _fitted_trace(model, start)
     live = kind(model, trace, method, choose_seed(seed))
     live._begin(start)
-    fitted, given = (columns_of(x.arguments.arguments) for x in (trace.model, model))
+    fitted, given = (x.columns for x in (trace.model, model))
     if more := {n: raw(x)[len(fitted[n]) :] for n, x in given.items() if len(x) > len(fitted[n])}:
         live._push(bind_rows(fitted, more))
     return live

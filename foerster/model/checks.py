@@ -14,7 +14,6 @@ from foerster.engine import graph
 from foerster.engine.array.traced import Array
 from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node, rewrite
-from foerster.model.data import Labels
 from foerster.model.trace import Lift, Model, Site, Trace, data_behind
 
 _SATURATING = ("exp", "expm1", "expit", "ndtr", "tanh", "erf", "erfc", "arctan", "decay")
@@ -155,14 +154,6 @@ def check_site(trace: Trace, site: Site, lift: Lift) -> None:
             Requirement(f"Site {site.name!r}: {subject}", array, support).enforce(lift, skip)
 
 
-def _without_rows(name: str, given: object) -> list[str]:
-    """The names of the arrays and tables in a bound argument that have no rows."""
-    if isinstance(given, (dict, list, tuple)):
-        items = given.items() if isinstance(given, dict) else enumerate(given)
-        return [found for key, x in items for found in _without_rows(f"{name}[{key!r}]", x)]
-    return [name] if isinstance(given, (Array, Labels)) and given.shape[:1] == (0,) else []
-
-
 def _has_outcomes(site: Site) -> bool:
     if site.value is None or 0 in site.shape:
         return False
@@ -172,7 +163,7 @@ def _has_outcomes(site: Site) -> bool:
 
 def trace_to_fit(model: Model) -> Trace:
     """The model's trace. Data without rows are refused, since their posterior is the prior."""
-    empty = [name for item in model.arguments.arguments.items() for name in _without_rows(*item)]
+    empty = [name for name, column in model.columns.items() if not len(column)]
     if not empty:
         return model.trace()
     words = (

@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from foerster.engine.array.traced import Array, as_array
 from foerster.engine.compile.tape import value
-from foerster.model.data import Labels, Table, bind, tidy, unshared
+from foerster.model.data import Column, Labels, Table, as_row, bind, bind_like, tidy
 from foerster.model.trace import Model
-
-Column = Array | Labels
 
 
 def _members(given: Any) -> dict[Any, Any] | None:
     return given.columns if isinstance(given, Table) else given if type(given) is dict else None
-
-
-def columns_of(arguments: Mapping[Any, Any], owner: str = "") -> dict[str, Column]:
-    """The arrays among bound arguments. Those in a table or a dictionary are named as `df['x']`."""
-    found: dict[str, Column] = {}
-    for key, given in arguments.items():
-        name, members = f"{owner}[{key!r}]" if owner else key, _members(given)
-        if members is not None:
-            found |= columns_of(members, name)
-        elif isinstance(given, Column) and given.shape:
-            found[name] = given
-    return found
 
 
 def raw(column: Column) -> np.ndarray:
@@ -42,25 +28,28 @@ def raw(column: Column) -> np.ndarray:
     return numbers if mask is None else np.ma.array(numbers, mask=mask)
 
 
-def with_values(model: Model, values: Mapping[str, np.ndarray]) -> Model:
-    """The same model with other values in some columns."""
+def given_leaves(model: Model, fitted: Model) -> dict[str, Any]:
+    """What `model` has for each leaf of the fitted one, by name, and None where it has nothing.
 
-    def rebuilt(name: str, given: Any) -> Any:
-        if (members := _members(given)) is not None:
-            members = {key: rebuilt(f"{name}[{key!r}]", x) for key, x in members.items()}
-            is_table = isinstance(given, Table)
-            return Table(members, len(next(iter(members.values())))) if is_table else members
-        if name not in values:
-            return unshared(given)
-        if isinstance(given, Labels) and given.categories is not None:
-            order = dict.fromkeys([*given.categories, *values[name].ravel().tolist()])
-            return Labels(name, values[name], [x for x in order if x == x], given.is_ordered)
-        return bind(name, values[name])
-
-    other, bound = copy.copy(model), model.arguments
-    arguments: Any = {name: rebuilt(name, given) for name, given in bound.arguments.items()}
-    other.arguments = type(bound)(bound.signature, arguments)
-    return other
+    So a table's columns are matched by name. A single number for a column becomes an array.
+    """
+    bound, then = model.arguments, fitted.arguments.arguments
+    arguments: Any = {
+        name: as_row(name, x) if isinstance(then.get(name), Table) else x
+        for name, x in bound.arguments.items()
+    }
+    new = Model(model.function, type(bound)(bound.signature, arguments)).leaves
+    for name in (x for x in new.keys() - fitted.leaves.keys() if new[x] is not None):
+        if not isinstance(then.get(name.partition("[")[0].partition(".")[0]), (Table, dict)):
+            raise ValueError(
+                f"The model was fitted on {', '.join(fitted.leaves)}, and has no {name}. Pass the "
+                "new rows in the same form as the fitted ones."
+            )
+    found = {name: new.get(name) for name in fitted.leaves}
+    for name, old in fitted.columns.items():
+        is_number = isinstance(found[name], (Number, np.bool_)) and isinstance(old, Array)
+        found[name] = bind_like(name, np.array(found[name]) if is_number else found[name], old)
+    return found
 
 
 def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -91,12 +80,16 @@ def bind_rows(
         else:
             raise TypeError(
                 f"The model has no argument {name!r} with rows. New rows go to "
-                f"{', '.join(columns_of(arguments, owner)) or 'an array argument'}."
+                f"{', '.join(map(str, _with_rows(arguments))) or 'an array argument'}."
             )
     if len({len(column) for column in found.values()}) > 1:
         lengths = {name: len(column) for name, column in found.items()}
         raise ValueError(f"Every argument needs the same number of new rows, not {lengths}.")
     return found
+
+
+def _with_rows(arguments: Mapping[Any, Any]) -> list[Any]:
+    return [key for key, x in arguments.items() if _members(x) or np.ndim(x)]
 
 
 def _bind_column(name: str, old: Column, given: Any) -> Column:

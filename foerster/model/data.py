@@ -155,6 +155,9 @@ for _how in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, op
     setattr(Labels, f"__{_how.__name__}__", lambda self, x, how=_how: self.compare(how, x))
 
 
+Column = Array | Labels
+
+
 class Table(Array):
     """A DataFrame: columns by name, and a matrix wherever it is used as an array.
 
@@ -225,8 +228,7 @@ class Table(Array):
         return iter(self.columns)
 
     def copy(self) -> Table:
-        self.require_current()
-        return Table(unshared(self.columns), self._length)
+        return unshared(self)
 
     __copy__ = copy
 
@@ -247,13 +249,26 @@ for _name in ("sum", "mean", "median", "std", "var", "min", "max", "cumsum"):  #
     setattr(Table, _name, _by_column(_name))
 
 
-def unshared(bound: Any) -> Any:
-    """A model may assign into its arguments, and that must not reach its next run."""
+def map_leaves(how: Callable[[str, Any], Any], name: str, bound: Any) -> Any:
+    """A bound argument, with `how(name, leaf)` for each leaf. Names are written as `df['x']`."""
+    if isinstance(bound, Table):
+        bound.require_current()
+        columns = map_leaves(how, name, bound.columns)
+        columns = {key: x for key, x in columns.items() if x is not None}
+        return Table(columns, next((len(x) for x in columns.values() if np.ndim(x)), len(bound)))
     if type(bound) is dict:
-        return {key: unshared(item) for key, item in bound.items()}
-    if isinstance(bound, (list, tuple)):
-        return getattr(bound, "_make", type(bound))(map(unshared, bound))
-    return bound.copy() if type(bound) in (Array, Table) else bound
+        return {key: map_leaves(how, f"{name}[{key!r}]", x) for key, x in bound.items()}
+    if isinstance(bound, tuple) and hasattr(bound, "_make"):
+        fields = zip(bound._fields, bound)  # type: ignore[attr-defined]
+        return bound._make(map_leaves(how, f"{name}.{key}", x) for key, x in fields)
+    if type(bound) in (list, tuple):
+        return type(bound)(map_leaves(how, f"{name}[{i}]", x) for i, x in enumerate(bound))
+    return how(name, bound)
+
+
+def unshared(bound: Any) -> Any:
+    """A copy of a bound argument, since a model's writes must not reach its next run."""
+    return map_leaves(lambda _, x: x.copy() if type(x) is Array else x, "", bound)
 
 
 def _column(name: str, raw: np.ndarray) -> Array | Labels:
@@ -367,3 +382,21 @@ def as_row(name: str, bound: Any) -> Any:
         return bound
     row = zip(keys, np.asarray(bound))
     return Table({key: bind(f"{name}[{key!r}]", [item]) for key, item in row}, 1)
+
+
+def bind_like(name: str, given: Any, old: Any) -> Any:
+    """New values for a bound leaf. Labels take its categories, and so its order."""
+    new = bind(name, given)
+    if not (isinstance(old, Labels) and old.categories is not None and isinstance(new, Column)):
+        return new
+    if isinstance(new, Array) and np.isnan(np.array(new)).all():  # it stands in for an absent one
+        return new
+    raw = new.raw if isinstance(new, Labels) else np.array(new)
+    declared = list(new.categories or ()) if isinstance(new, Labels) and new.is_ordered else []
+    unseen = [x for x in dict.fromkeys(raw.ravel().tolist()) if x == x and x not in old.categories]
+    if old.is_ordered and not declared and (odd := {*map(tidy, unseen)} - {*old.levels}):
+        raise ValueError(f"{odd.pop()!r} has no place in the order of {name}: {old.levels}.")
+    categories = [*old.categories, *unseen]
+    if [x for x in declared if x in old.categories] == old.categories:
+        categories = declared
+    return Labels(name, raw.astype(object), categories, old.is_ordered)

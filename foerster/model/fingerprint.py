@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +20,7 @@ from foerster.engine import graph
 from foerster.engine.array.traced import Array, as_array
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, rewrite
-from foerster.model.data import Labels, Table
+from foerster.model.data import Labels
 from foerster.model.joint import Joint
 from foerster.model.trace import Site, Trace
 from foerster.model.unfold import Unfolding
@@ -92,23 +92,14 @@ def digest(raw: np.ndarray) -> str:
     return f"{raw.shape} {hashlib.sha256(content).hexdigest()[:32]}"
 
 
-def _arguments(name: str, given: object) -> Iterator[tuple[str, np.ndarray]]:
-    if isinstance(given, (Table, dict)):
-        for key, item in (given.columns if isinstance(given, Table) else given).items():
-            yield from _arguments(f"{name}[{key!r}]", item)
-    elif isinstance(given, (list, tuple)):
-        for place, item in enumerate(given):
-            yield from _arguments(f"{name}[{place}]", item)
-    elif isinstance(given, (Array, Labels)):
-        yield f"argument {name}", value(given.node) if isinstance(given, Array) else given.raw
-    elif given is None or isinstance(given, (int, float, str, np.generic)):
-        yield f"argument {name}", np.array(given)
-
-
 def data_of(trace: Trace) -> dict[str, np.ndarray]:
     """The values of each argument, and the labels of each set of groups."""
-    given = trace.model.arguments.arguments.items()
-    return dict(pair for x in given for pair in _arguments(*x)) | {
+    arrays = {
+        f"argument {name}": value(x.node) if isinstance(x, Array) else np.array(x)
+        for name, x in trace.model.leaves.items()
+        if x is None or isinstance(x, (Array, Labels, int, float, str, np.generic))
+    }
+    return arrays | {
         f"order of labels in fo.groups call {place}": np.fromiter(groups.written, object)
         for place, groups in enumerate(trace.groups, 1)
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from datetime import date
+from datetime import date, datetime
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node
 from foerster.engine.native.memory import LARGE
 from foerster.model.data import Labels, bind, folded, refuse_twins, tidy
-from foerster.model.trace import current, data_behind
+from foerster.model.trace import Trace, current, data_behind
 
 
 def _plain(label: Any) -> Any:
@@ -26,6 +26,16 @@ def _plain(label: Any) -> Any:
     if isinstance(label, float) and label.is_integer():
         return int(label)
     return label if isinstance(label, (str, int, float)) else str(label)
+
+
+def _value(label: Any) -> Any:
+    """What makes labels equal however they are stored: an instant, or a number in float32."""
+    if isinstance(label, float):
+        return np.float32(label).item()
+    try:
+        return datetime.fromisoformat(label) if label[-6] in "+-" and label[-3] == ":" else label
+    except (TypeError, ValueError, IndexError):
+        return label
 
 
 def _loosely(label: Any) -> str:
@@ -78,33 +88,51 @@ class Groups(Array):
 
     written: list[Any]  # the labels with any stray spaces, by which a saved run knows them
 
-    def __init__(self, name: str, levels: list[Any], codes: np.ndarray, fitted: Groups | None):
+    def __init__(
+        self,
+        name: str,
+        levels: list[Any],
+        codes: np.ndarray,
+        fitted: Groups | None,
+        keeps_order: bool = False,
+    ) -> None:
         self.name, self.levels, self.fitted = name, levels, fitted
         self.predictors: list[np.ndarray] = []
+        self.fitted_places = np.arange(len(levels))  # of each level, or -1 if it is unseen
         if fitted is not None:
-            codes = self._match(fitted)[codes]
+            codes = self._match(fitted, keeps_order)[codes]
         super().__init__(graph.with_value("groups", codes.astype(np.float64), attr=self), "i")
         self.grouping = self
 
-    def _match(self, fitted: Groups) -> np.ndarray:
-        """Put the fitted levels first, and return where each of ours went."""
+    def _match(self, fitted: Groups, keeps_order: bool) -> np.ndarray:
+        """Where each of our levels goes, once it has the spelling of the fitted one that it equals.
+
+        The fitted levels come first, unless we hold them all and keep our order.
+        """
         place = {label: code for code, label in enumerate(fitted.levels)}
+        equal = {_value(label): label for label in fitted.levels}
         similar = {_loosely(label): label for label in fitted.levels}
-        for label in self.levels:
+        ours = [x if x in place else equal.get(_value(x), x) for x in self.levels]
+        for label in ours:
             if label not in place and _loosely(label) in similar:
                 raise ValueError(
                     f"fo.groups: the label {label!r} in {self.name} was not fitted, but "
                     f"{similar[_loosely(label)]!r} was. Write it the same way, or give a new group "
                     "a clearly different label."
                 )
-            place.setdefault(label, len(place))
-        codes, self.levels = np.array([place[x] for x in self.levels], np.int64), list(place)
-        return codes
+        order = [*ours, *fitted.levels] if keeps_order else [*fitted.levels, *ours]
+        codes = {label: code for code, label in enumerate(dict.fromkeys(order))}
+        self.levels, self.fitted_places = list(codes), np.array([place.get(x, -1) for x in codes])
+        return np.array([codes[x] for x in ours], np.int64)
 
     @property
     def unseen(self) -> list[Any]:
         """The labels that the fitted data did not have."""
-        return self.levels[len(self.fitted.levels) :] if self.fitted is not None else []
+        return [label for label, place in zip(self.levels, self.fitted_places) if place < 0]
+
+    @property
+    def has_unseen_last(self) -> bool:
+        return bool((self.fitted_places[: len(self.levels) - len(self.unseen)] >= 0).all())
 
     def _describe(self) -> str:
         more = ", ..." if len(self.levels) > 3 else ""
@@ -136,9 +164,9 @@ class Groups(Array):
     def _predictor(self, values: np.ndarray, column: Array, keep_fitted: bool) -> Array:
         """Fitted groups without rows here take their fitted values; all do, with `keep_fitted`."""
         if self.fitted is not None:
-            fitted = self.fitted.predictors[len(self.predictors)]
-            absent = keep_fitted | (self._counts()[: len(fitted)] == 0)
-            values[: len(fitted)][absent] = fitted[absent]
+            fitted = self.fitted.predictors[len(self.predictors)][self.fitted_places]
+            kept = (self.fitted_places >= 0) & (keep_fitted | (self._counts() == 0))
+            values[kept] = fitted[kept]
         self.predictors.append(values)
         node = graph.with_value("summary", values, (column.node,), "a group-level predictor")
         return Array(
@@ -177,6 +205,15 @@ class Groups(Array):
         return self._predictor(value(means.node).copy(), column, True) if sums.known else means
 
 
+def _fitted_twin(trace: Trace, name: str) -> Groups | None:
+    """The fitted groups of the same argument. Labels made in the model are matched in turn."""
+    fitted = trace.fitted.groups if trace.fitted else []
+    taken = [id(x.fitted) for x in trace.groups]
+    free = [x for x in fitted if id(x) not in taken]
+    same = [x for x in free if x.name == name] or [x for x in fitted if x.name == name]
+    return next(iter(same or free * name.startswith("the label")), None)
+
+
 def groups(labels: Any) -> Groups:
     """Labels of any kind, one per row: names, numbers or a categorical.
 
@@ -198,13 +235,12 @@ def groups(labels: Any) -> Groups:
         raw, order = labels.node.attr.held if is_given else labels.concrete("fo.groups"), None
     else:
         raise TypeError(f"fo.groups needs one label per row, not {labels!r}.")
-    earlier = trace.fitted.groups[len(trace.groups) :] if trace.fitted else []
-    fitted = earlier[0] if earlier else None
+    fitted = _fitted_twin(trace, name)
     written, codes = _encode(name, raw, order)
     levels, codes = _merge(written, codes, keep_order=order is not None)
     if not (isinstance(labels, Labels) and labels.is_ordered):
         refuse_twins(name, set(levels).difference(() if fitted is None else fitted.levels), levels)
-    found = Groups(name, levels, codes, fitted)
+    found = Groups(name, levels, codes, fitted, trace.sorts_labels)
     found.written = written if fitted is None else found.levels
     trace.groups.append(found)
     return found

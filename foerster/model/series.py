@@ -13,6 +13,10 @@ from foerster.engine.graph import Node
 from foerster.model.trace import Scan, Site, Trace
 
 
+class CannotRepeat(ValueError):
+    """A model's last scan cannot be taken on one step at a time."""
+
+
 def reads(items: Iterable[Site | Scan]) -> list[Node]:
     """The nodes that these sites and scans take from the model."""
     found: list[Node] = []
@@ -42,7 +46,7 @@ def used_rows(scan: Scan, outputs: Iterable[Node]) -> list[Node]:
     reached = set(graph.order(outputs, graph.is_known))
     rows = [row for row in scan.rows if row in reached]
     if not all(scan.rows[row].known for row in rows):
-        raise ValueError(
+        raise CannotRepeat(
             "A filter or a forecast takes one step at a time, so the rows of fo.scan must be data. "
             "Here they depend on a latent: draw it, or combine it with the data, inside the step."
         )
@@ -70,6 +74,12 @@ class Series:
             self._find_last_states(reads(trace.items) + returned)
             later = step_reads(self.scans[-1]) + reads(self.after) + returned
             self._find_carried(trace.items[:place], later)
+
+    @property
+    def ends_with_scan(self) -> bool:
+        """Whether the last scan has sites, and no outcome with an axis follows it."""
+        later = (x for x in self.after if isinstance(x, Site) and x.role == "observed")
+        return bool(self.scans and self.scans[-1].items) and not any(x.shape for x in later)
 
     def last_scan(self, use: str) -> Scan:
         if not self.scans:

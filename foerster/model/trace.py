@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -21,14 +20,13 @@ from foerster.engine.array.traced import (
     tracing,
 )
 from foerster.engine.array.views import Loan, TracingError, tracer
-from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node, Shape
 from foerster.engine.graph.bounds import Range
-from foerster.model.data import bind, unshared
+from foerster.model.constants import Listener, afresh
+from foerster.model.data import Column, bind, bind_like, map_leaves, unshared
 
 MAX_SITES = 100_000
 _COPIES_PER_OPERATION = 64  # elements, which take about the memory of one traced operation
-_TURNS = ("transpose", "take")  # a part of one of these is a column, not some rows
 Lift = Callable[[Node], Node]
 
 
@@ -74,27 +72,40 @@ class Scan:
 
 
 class Trace:
-    """The sites and scans of one run, in order. A `fitted` trace lends its groups and summaries."""
+    """The sites and scans of one run, in order.
 
-    def __init__(self, model: Model, fitted: Trace | None = None) -> None:
-        self.model, self.fitted = model, fitted
+    A `fitted` trace lends its groups. Their unseen labels come last or, with `sorts_labels`, where
+    a fit would put them. A `listener` lends the fit's constants.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        fitted: Trace | None = None,
+        listener: Listener | None = None,
+        checked: bool = True,
+        sorts_labels: bool = False,
+    ) -> None:
+        self.model, self.fitted, self.sorts_labels = model, fitted, sorts_labels
+        self.listener = self.intercept = listener
+        self._is_checked = checked
         self.items: list[Site | Scan] = []
         self.sites: dict[str, Site] = {}
         self.returned: dict[str, Array] = {}
         self.groups: list[Any] = []
-        self.summaries: dict[Any, Array] = {}
         self.open_scans: list[Scan] = []
         self.ranges: dict[Node, Range] = {}
         self.inspected: set[Node] = set()
         self.compared: set[Node] = set()
         self.operations = 0
         self.loans: dict[int, Loan] = {}  # of arrays that the model went on using
-        self._calls: Counter[Any] = Counter()
 
     def with_role(self, role: str) -> Iterator[Site]:
         return (site for site in self.sites.values() if site.role == role)
 
     def add(self, item: Site | Scan) -> None:
+        if self.listener is not None:
+            _compute_afresh(self.listener, item)
         if isinstance(item, Site):
             if item.name in self.sites:
                 raise ValueError(
@@ -114,6 +125,8 @@ class Trace:
 
     def check(self, check: Callable[[Lift], None]) -> None:
         """Run a check on data now or, inside a scan, once its rows can be stacked."""
+        if not self._is_checked:
+            return
         if self.open_scans:
             self.open_scans[-1].checks.append(functools.partial(_check_at, _users_line(), check))
         else:
@@ -133,27 +146,16 @@ class Trace:
                 )
             target.serial_number = next(serial_numbers)  # the step's own copy
 
-    def summary(self, name: str, result: Array) -> Array:
-        """A summary of the data's rows, such as their mean, keeps its fitted value.
 
-        That of one row, or of a window of under half the rows, belongs to those rows instead.
-        """
-        nodes = graph.order([result.node], lambda node: node.op == "summary")
-        sources = tuple(sorted({node.attr.name for node in nodes if node.op == "data"}))
-        if not sources or any(node.op == "observed" for node in nodes):  # it varies in a simulation
-            return result
-        cuts = [node for node in nodes if node.op == "segment" and node.args[0].op not in _TURNS]
-        self._calls[name, sources, bool(cuts)] += 1
-        key = name, sources, bool(cuts), self._calls[name, sources, bool(cuts)]
-        kept = self.fitted.summaries.get(key) if self.fitted else None
-        if kept is None and any(2 * cut.size <= cut.args[0].size for cut in cuts):
-            return result
-        if kept is None or kept.shape != result.shape:
-            kept = Array(
-                graph.with_value("summary", value(result.node), (result.node,), name), result.kind
-            )
-        self.summaries[key] = kept
-        return kept.copy()
+def _compute_afresh(listener: Listener, item: Site | Scan) -> None:
+    """Take back the fit's constants from a total, and from the start of a series of its own."""
+    if isinstance(item, Scan):
+        formulas = listener.first_rows if listener.starts_anew else {}
+        item.starts = {x: afresh(formulas, Array(start)).node for x, start in item.starts.items()}
+    elif item.name in listener.constants.totals:
+        own = functools.partial(afresh, listener.summaries)
+        item.dist = item.dist and item.dist.map(own)
+        item.value = None if item.value is None else own(item.value)
 
 
 def _users_line() -> tuple[str, int, str]:
@@ -203,8 +205,37 @@ class Model:
     def __repr__(self) -> str:
         return f"<model {self.name}({', '.join(self.arguments.arguments)})>"
 
-    def trace(self, fitted: Trace | None = None) -> Trace:
-        trace = Trace(self, fitted)
+    @functools.cached_property
+    def leaves(self) -> dict[str, Any]:
+        """Every array and setting among the arguments, by a name such as `df['x']`."""
+        found: dict[str, Any] = {}
+        for name, bound in self.arguments.arguments.items():
+            map_leaves(found.setdefault, name, bound)
+        return found
+
+    @functools.cached_property
+    def columns(self) -> dict[str, Column]:
+        """The leaves that have an axis."""
+        return {name: x for name, x in self.leaves.items() if isinstance(x, Column) and x.shape}
+
+    def replace(self, values: Mapping[str, Any]) -> Model:
+        """The same model with other values in some leaves. Labels keep their categories."""
+
+        def replaced(name: str, old: Any) -> Any:
+            return bind_like(name, values[name], old) if name in values else old
+
+        bound = self.arguments
+        arguments: Any = {n: map_leaves(replaced, n, x) for n, x in bound.arguments.items()}
+        return Model(self.function, inspect.BoundArguments(bound.signature, arguments))
+
+    def trace(
+        self,
+        fitted: Trace | None = None,
+        listener: Listener | None = None,
+        checked: bool = True,
+        sorts_labels: bool = False,
+    ) -> Trace:
+        trace = Trace(self, fitted, listener, checked, sorts_labels)
         args = [unshared(x) for x in self.arguments.args]
         named = {name: unshared(x) for name, x in self.arguments.kwargs.items()}
         with tracing(trace), graph.building():
@@ -220,7 +251,8 @@ class Model:
             for key, result in returned.items():
                 name, site = site_name(key), trace.sites.get(site_name(key))
                 if site is None:
-                    trace.returned[name] = as_array(result).copy()
+                    statistics = listener.statistics if listener else {}
+                    trace.returned[name] = afresh(statistics, as_array(result).copy())
                 elif as_array(result).node is not site.result.node:
                     raise ValueError(f"{name!r} names both a site and a returned value.")
             while trace.loans:

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from foerster.engine import graph
+from foerster.engine.array.traced import Array
 from foerster.engine.graph import Node, rewrite
-from foerster.model.columns import bind_rows, columns_of
+from foerster.model.columns import bind_rows
 from foerster.model.data import bind
-from foerster.model.feed import Feed, sources
-from foerster.model.series import Series, used_rows
+from foerster.model.rows.feed import Feed, sources
+from foerster.model.rows.relation import following_rows
+from foerster.model.series import CannotRepeat, Series, used_rows
 from foerster.model.trace import Scan, Site
 from foerster.model.unfold import Unfolding
 from foerster.options import choose_seed, require_count
-from foerster.posterior.pointwise import fitted_latents
-from foerster.posterior.predict import Draws, _run, draw_site
+from foerster.posterior.pointwise import fitted_latents, holds_all_latents
+from foerster.posterior.predict import Draws, draw_site, predict_rows, run_draws
 
 
 def present(post: Any, series: Series) -> tuple[np.ndarray, Node, dict[Node, Node]]:
@@ -66,7 +68,7 @@ def _simulate(scan: Scan, site: Site, at: Unfolding) -> dict[str, Any]:
 
 def _future(post: Any, series: Series, steps: int, given: dict[str, Any]) -> Scan:
     """The last scan on future rows. A row that is an outcome's lag becomes part of its state."""
-    scan, arguments = series.scans[-1], series.trace.model.arguments.arguments
+    scan = series.scans[-1]
     future = Scan({x: x for x in scan.starts}, {}, steps, scan.items, list(scan.following))
     at = Unfolding(partial(_simulate, scan))
     records = at.run(scan.items)
@@ -75,11 +77,7 @@ def _future(post: Any, series: Series, steps: int, given: dict[str, Any]) -> Sca
     )
     observed = {site: site.value.node for site in records if site.value is not None}
     outcomes = {n for row in used_rows(scan, observed.values()) for n in sources(scan.rows[row])}
-    new, columns = bind_rows(arguments, given), columns_of(arguments)
-    if wrong := {len(x) for x in new.values()} - {steps}:
-        raise ValueError(
-            f"A forecast of {steps} steps needs {steps} future rows, not {min(wrong)}."
-        )
+    new, columns = dict(given), series.trace.model.columns
     if not needed:
         return future
     for name in outcomes & columns.keys():
@@ -88,17 +86,14 @@ def _future(post: Any, series: Series, steps: int, given: dict[str, Any]) -> Sca
         feed = Feed(series, new, whole=False)
     except ValueError as error:
         advice = "Give a forecast its future predictors by argument name, as forecast(3, x=[...])."
-        raise ValueError(f"{advice} {error}") from error
+        raise CannotRepeat(f"{advice} {error}") from error
     rows = feed(new, getattr(post, "record", {}).get("recent"), check=False)[0]
     for row in needed:
-        values, names = (
-            rows[:, feed.places[row]].reshape(steps, *row.shape),
-            sources(scan.rows[row]),
-        )
+        values, names = rows[:, feed.places[row]].reshape(steps, *row.shape), feed.sources(row)
         if outcomes.isdisjoint(names):
             future.rows[row] = graph.constant(values)
         else:
-            outcome, lag = _lag(feed, row, observed, names)
+            outcome, lag = _repeated_outcome(feed, row, observed)
             values = values[:lag]
             queue = [row, *(graph.placeholder(row.shape) for _ in values[1:])]
             future.starts |= dict(zip(queue, map(graph.constant, values)))
@@ -108,34 +103,50 @@ def _future(post: Any, series: Series, steps: int, given: dict[str, Any]) -> Sca
     return future
 
 
-def _lag(feed: Feed, row: Node, observed: dict[Site, Node], names: list[str]) -> tuple[Site, int]:
-    """The outcome that a row repeats, and how many steps later, as seen on arbitrary numbers."""
-    depth, width = feed.depth, feed.encode(feed.recent).shape[1]
-    found = feed.compute(np.sqrt(np.arange(2.0, 2 + (2 * depth + 3) * width)).reshape(-1, width))
+def _repeated_outcome(feed: Feed, row: Node, observed: dict[Site, Node]) -> tuple[Site, int]:
+    """The outcome that a row repeats, and how many steps later."""
     for site, outcome in observed.items():
-        for lag in range(1, depth + 1) if outcome in feed.places else ():
-            if np.array_equal(found[lag:, feed.places[row]], found[:-lag, feed.places[outcome]]):
-                return site, lag
-    raise ValueError(
+        if lag := feed.lag(row, outcome):
+            return site, lag
+    names = feed.sources(row)
+    raise CannotRepeat(
         f"The step reads {', '.join(names)}, whose future is unknown, in a row that is not just an "
         "earlier outcome. Build on what fo.observe returns, and carry that in the state."
     )
 
 
 def forecast(post: Any, steps: int, seed: int | None, rows: dict[str, Any]) -> Draws:
-    """Draws of each site in the last scan for the next steps, as arrays (chain, draw, step, ...).
+    """Draws for the next steps, as arrays (chain, draw, step, ...).
 
-    Each starts from one joint draw of the parameters and the last state.
+    Where all that lies ahead is the last scan, each path starts from one joint draw of the
+    parameters and the last state. Otherwise the model is run on the fitted rows and the next ones.
     """
     require_count("steps", steps)
-    series = Series(post.fitted("forecast"))
+    series, seed = Series(post.fitted("forecast")), choose_seed(seed)
+    given = bind_rows(series.trace.model.arguments.arguments, rows)
+    if wrong := {len(x) for x in given.values()} - {steps}:
+        raise ValueError(
+            f"A forecast of {steps} steps needs {steps} future rows, not {min(wrong)}."
+        )
+    has_past = holds_all_latents(post) and "carried" not in getattr(post, "record", {})
+    if series.ends_with_scan or not has_past:
+        try:
+            return _continue_scan(post, series, int(steps), seed, given)
+        except CannotRepeat:
+            if not has_past:
+                raise
+    new = following_rows(series.trace, post.table[0], int(steps), given)
+    return predict_rows(post, new, seed, "forecast")
+
+
+def _continue_scan(post: Any, series: Series, steps: int, seed: int, rows: dict[str, Any]) -> Draws:
     scan = series.last_scan("A forecast")
     table, row, values = present(post, series)
-    future = _future(post, series, int(steps), rows)
+    future = _future(post, series, steps, rows)
     future.starts |= {state: values[state] for state in scan.starts}
     given = {node: x for node, x in values.items() if node not in scan.starts}
     ends = series.last_states  # the step may read where an earlier scan ended
     given |= dict(zip(ends, rewrite.substitute(list(ends.values()), dict(given))))
     records = Unfolding(partial(_simulate, scan), given).run([future])
-    nodes = {site.name: record["value"] for site, record in records.items()}
-    return _run(row, nodes, table, choose_seed(seed), "forecast")
+    arrays = {site.name: Array(x["value"], "f", site.axes) for site, x in records.items()}
+    return run_draws(row, arrays, table, seed, "forecast")

@@ -222,16 +222,21 @@ class Posterior:
         terms = Pointwise(self, sites)
         return {name: terms.of(name) for name in terms.terms}
 
-    def predict(self, model: Any = None, *, seed: int | None = None) -> dict[str, np.ndarray]:
+    def predict(
+        self, model: Any = None, *, rows: str | None = None, seed: int | None = None
+    ) -> dict[str, np.ndarray]:
         """Draws of every outcome, latent and returned value, each (chain, draw, *shape).
 
         `model` is the fitted function called on new rows, whose outcomes may be `None`; by default
         the fitted rows are replicated. Groups are matched by label, an unseen group gets a fresh
         effect from the fitted population, and summaries such as `x.mean()` stay as fitted.
+
+        Where a row reads other rows or its own position, `rows` says how the new ones stand to the
+        fitted ones: `"after"` them, the `"same"` rows with other values, or `"apart"`.
         """
         from foerster.posterior.predict import predict
 
-        return predict(self, model, seed)
+        return predict(self, model, rows, seed)
 
     def to_arviz(self, log_likelihood: bool = True) -> Any:
         """An `xarray.DataTree` for ArviZ: draws, statistics, outcomes and their log likelihood."""

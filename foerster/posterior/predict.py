@@ -2,43 +2,56 @@
 
 from __future__ import annotations
 
-import copy
+import itertools
 import math
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from foerster.dist import MvNormal
 from foerster.engine import graph
+from foerster.engine.array.functions import broadcast_to
 from foerster.engine.array.traced import Array, as_array
 from foerster.engine.array.ufuncs import where
-from foerster.engine.compile.tape import lower
+from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, rewrite
 from foerster.engine.numeric.random import stream_key
-from foerster.model.data import Labels, Table, as_row, bind
-from foerster.model.fingerprint import compare
-from foerster.model.trace import Model, Site, Trace, as_model, site_name
+from foerster.model.rows import feedback
+from foerster.model.rows.new_rows import NewRows
+from foerster.model.rows.reach import is_summary, reach
+from foerster.model.rows.relation import new_rows, own_rows
+from foerster.model.series import reads
+from foerster.model.trace import Scan, Site, Trace, as_model, site_name
 from foerster.model.unfold import Unfolding
 from foerster.options import choose_seed, require_count
-from foerster.posterior.new_rows import require_separate_rows
 from foerster.posterior.pointwise import fitted_latents, map_draws
-from foerster.posterior.unseen import require_populations, unseen_axes
 from foerster.posterior.verdict import InferenceWarning
+
+_PASSES = 32  # over a series that feeds on itself, between looks at whether it has settled
 
 
 class Draws(dict[str, np.ndarray]):
     """An array for each site and returned value. `seed` reproduces them."""
 
     seed: int
+    _draw_axes: int
+    _labels: dict[str, tuple[Any, ...]]
 
     def __missing__(self, name: Any) -> np.ndarray:
         if (name := site_name(name)) in self:
             return self[name]
         if family := [x for other, x in self.items() if other.startswith(f"{name}[")]:
             return np.stack(family, axis=self._draw_axes)  # the sites of a plain loop
+        for owner in (other for other in self if name.startswith(f"{other}[")):
+            shape = self[owner].shape[self._draw_axes :]
+            axes = itertools.zip_longest(shape, self._labels[owner])
+            labels = itertools.product(*(range(n) if g is None else g.levels for n, g in axes))
+            for place, label in zip(np.ndindex(shape), labels):
+                if site_name((owner, *label)) == name:
+                    return self[owner][(..., *place)]
         raise KeyError(f"There are no draws of {name!r}, only of {', '.join(list(self)[:20])}.")
-
-    _draw_axes = 1
 
 
 def draw_site(site: Site, at: Unfolding) -> Array:
@@ -66,22 +79,63 @@ def _refuse_factor(site: Site) -> ValueError:
     )
 
 
-def _run(row: Node, nodes: dict[str, Node], table: np.ndarray, seed: int, use: str) -> Draws:
-    """The value of each node for each row of `table`, which has an axis or two of draws."""
+def _map(row: Node, outputs: list[Node], table: np.ndarray, key: tuple[int, int]) -> np.ndarray:
+    return map_draws(lower(row, graph.pack(outputs)), table, key)
+
+
+def run_draws(
+    row: Node,
+    arrays: Mapping[str, Array],
+    table: np.ndarray,
+    seed: int,
+    use: str,
+    updates: Mapping[Node, Node] | None = None,
+) -> Draws:
+    """The value of each array for each row of `table`, which has an axis or two of draws.
+
+    `updates` gives the next values of the columns that are fed back, until they have settled.
+    """
     *size, width = table.shape
-    tape = lower(row, graph.pack(list(nodes.values())))
-    flat = map_draws(tape, table.reshape(math.prod(size), width), stream_key(seed, use))
+    table, key = table.reshape(math.prod(size), width), stream_key(seed, use)
+    nodes = [x.node for x in arrays.values()]
+    flat = _settled(row, nodes, table, key, updates) if updates else _map(row, nodes, table, key)
     found, start, broken = Draws(), 0, []
     found.seed, found._draw_axes = seed, len(size)
-    for name, node in nodes.items():
+    found._labels = {name: x.axes or () for name, x in arrays.items()}
+    for name, node in zip(arrays, nodes):
         part = flat[:, start : start + node.size]
         found[name], start = part.reshape(*size, *node.shape), start + node.size
         if count := np.isnan(part.max(1, initial=0)).sum():
             broken.append(f"{count:,} of {len(flat):,} draws of {name!r} hold NaN")
     if broken:
         advice = "a parameter there is missing, invalid or too large. Check the priors and the data"
-        warnings.warn(f"{broken[0]}: {advice}.", InferenceWarning, stacklevel=4)
+        warnings.warn(f"{broken[0]}: {advice}.", InferenceWarning, stacklevel=5)
     return found
+
+
+def _settled(
+    row: Node,
+    outputs: list[Node],
+    table: np.ndarray,
+    key: tuple[int, int],
+    updates: Mapping[Node, Node],
+) -> np.ndarray:
+    size = sum(column.size for column in updates)
+    source = graph.placeholder((row.size + size,))
+    draw, *starts = graph.split(source, [x.shape for x in (row, *updates)])
+    ends = feedback.repeated(updates, dict(zip(updates, starts)), _PASSES)
+    outputs = [*feedback.substituted(outputs, dict(zip(updates, ends))), *ends]
+    tape = lower(source, rewrite.substitute([graph.pack(outputs)], {row: draw})[0])
+    state = np.tile(value(graph.pack(list(updates))), (len(table), 1))
+    for _ in range(size // _PASSES + 1):
+        flat, before = map_draws(tape, np.hstack([table, state]), key), state
+        if np.allclose(state := flat[:, -size:], before, rtol=1e-12, atol=0, equal_nan=True):
+            break
+    return flat
+
+
+def _labelled(nodes: Mapping[Site, Node]) -> dict[str, Array]:
+    return {site.name: Array(node, "f", site.axes) for site, node in nodes.items()}
 
 
 def simulate(model: Any, draws: int = 1000, *, seed: int | None = None) -> Draws:
@@ -90,145 +144,144 @@ def simulate(model: Any, draws: int = 1000, *, seed: int | None = None) -> Draws
     An outcome has the shape of its data or, if those are `None`, of its distribution.
     """
     require_count("draws", draws)
-    trace = as_model(model).trace()
-
-    def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-        if site.role == "factor":
-            raise _refuse_factor(site)
-        return {"value": draw_site(site, at)}
-
-    at = Unfolding(choose)
-    nodes = {site.name: record["value"] for site, record in at.run(trace.items).items()}
-    nodes |= {name: at(x).node for name, x in trace.returned.items()}
-    return _run(graph.placeholder((0,)), nodes, np.empty((draws, 0)), choose_seed(seed), "simulate")
-
-
-def _with_stand_ins(now: Any, then: Any, absent: dict[Node, str], name: str = "") -> Any:
-    """Arguments, or columns, with a wholly masked array for each fitted one that is now missing."""
-    new, old = (x.columns if isinstance(x, Table) else x for x in (now, then))
-    shapes = {key: x.shape for key, x in old.items() if isinstance(x, (Array, Labels))}
-    rows = {
-        shape[:1]: new[key].shape[:1]
-        for key, shape in shapes.items()
-        if isinstance(new.get(key), (Array, Labels)) and new[key].shape[:1] != shape[:1]
-    }
-    filled = dict(new)
-    for key, x in old.items():
-        label = f"{name}[{key!r}]" if name else key
-        if isinstance(x, (Table, dict)):
-            if isinstance(new.get(key), (Table, dict)):
-                filled[key] = _with_stand_ins(new[key], x, absent, label)
-        elif (isinstance(x, Array) or (isinstance(x, Labels) and x.is_ordered)) and new.get(
-            key
-        ) is None:
-            shape = rows.get(x.shape[:1], x.shape[:1]) + x.shape[1:]
-            filled[key] = bind(label, np.ma.masked_all(shape))
-            absent[filled[key].node] = label
-    return Table(filled, len(now)) if isinstance(now, Table) else filled
-
-
-def _in_fitted_order(now: Any, then: Any) -> Any:
-    """Arguments whose tables have their columns as fitted, since `table @ beta` goes by place."""
-    if isinstance(now, dict) and isinstance(then, dict):
-        return {key: _in_fitted_order(x, then.get(key)) for key, x in now.items()}
-    if not (isinstance(now, Table) and isinstance(then, Table)):
-        return now
-    shared, extra = [key for key in then if key in now], [key for key in now if key not in then]
-    ordered = now[shared + extra]
-    # No other column may slip into the place of a missing one.
-    return ordered[shared] if extra and len(shared) < len(then.columns) else ordered
-
-
-def _require_same_function(model: Model, fitted: Trace, draws: np.ndarray) -> None:
-    """On the fitted data, the function must still give the fitted model."""
-    if model.name != fitted.model.name:
-        raise ValueError(
-            f"The posterior is of the model {fitted.model.name!r}, not {model.name!r}. "
-            "Predict with the same function, called on the new data."
-        )
-    again = Model(model.function, fitted.model.arguments).trace()
-    if faults := compare(fitted, again, draws):
-        raise ValueError(
-            f"The function {model.name!r}, or a value that it reads from outside, has changed "
-            f"since the fit: {'; '.join(faults[:5])}. Restore it or fit afresh. Data that differ "
-            "in a prediction must be arguments of the model."
-        )
-
-
-def _retrace(model: Model, fitted: Trace) -> tuple[Trace, dict[Node, str]]:
-    """The trace on new data, and the arguments in it that stand in for missing ones."""
-    absent: dict[Node, str] = {}
-    bound, then = copy.copy(model.arguments), fitted.model.arguments.arguments
-    given = {
-        name: as_row(name, x) if isinstance(then.get(name), Table) else x
-        for name, x in bound.arguments.items()
-    }
-    bound.arguments = _in_fitted_order(given, then)
-    try:
-        return Model(model.function, bound).trace(fitted), absent
-    except (AttributeError, TypeError, ValueError, LookupError):
-        # The model may compute with an outcome that is None, as in y.mean(), or read its column.
-        bound.arguments = _in_fitted_order(_with_stand_ins(bound.arguments, then, absent), then)
-        if not absent:
-            raise
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # means of no values
-        return Model(model.function, bound).trace(fitted), absent
-
-
-def _require_same_latents(trace: Trace, fitted: Trace) -> None:
-    now, then = ({s.name: s for s in one.with_role("latent")} for one in (trace, fitted))
-    advice = (
-        "A latent for new rows needs fo.groups as its shape, and later steps need post.forecast."
-    )
-    if differ := sorted(now.keys() ^ then.keys()):
-        raise ValueError(f"Only one of this model and the fitted one has {differ[:5]}. {advice}")
-    for name, site in now.items():
-        new = {axis: len(groups.unseen) for axis, groups in unseen_axes(site).items()}
-        if tuple(n - new.get(axis, 0) for axis, n in enumerate(site.shape)) != then[name].shape:
-            raise ValueError(
-                f"The latent {name!r} was fitted with shape {then[name].shape}, and these data "
-                f"give it shape {site.shape}. {advice}"
-            )
-
-
-def predict(post: Any, model: Any, seed: int | None) -> Draws:
-    trace = fitted = post.fitted("predict")
-    row, latents = fitted_latents(post, fitted)
-    absent: dict[Node, str] = {}
-    if model is not None:
-        model, draws = as_model(model), post.table[0]
-        _require_same_function(model, fitted, draws)
-        trace, absent = _retrace(model, fitted)
-        _require_same_latents(trace, fitted)
-        require_populations(trace)
-
-    def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-        if site.role != "latent":
-            is_factor = site.role == "factor"
-            return {"terms": at(site.value)} if is_factor else {"value": draw_site(site, at)}
-        known = latents[site.name]
-        if known.shape == site.shape:
-            return {"value": at.this_step(known)}
-        added = [(0, now - then) for now, then in zip(site.shape, known.shape)]
-        is_fitted = graph.constant(np.pad(np.ones(known.shape), added))
-        padded = graph.rearrange(known, lambda places: np.pad(places, added))
-        return {"value": where(at.this_step(is_fitted), at.this_step(padded), draw_site(site, at))}
-
-    at = Unfolding(choose)
-    records = at.run(trace.items)
-    factors = {site: records.pop(site)["terms"] for site in trace.with_role("factor")}
-    behind = graph.order(factors.values())
-    drawn = rewrite.dependents(behind, {x for x in behind if x.op in ("uniform", "normal")})
-    for site in (site for site, terms in factors.items() if terms in drawn):
+    trace, row = as_model(model).trace(), graph.placeholder((0,))
+    for site in trace.with_role("factor"):
         raise _refuse_factor(site)
-    nodes = {site.name: record["value"] for site, record in records.items()}
-    nodes |= {name: at(x).node for name, x in trace.returned.items()}
-    for node in graph.order(nodes.values(), lambda node: node.op == "summary") if absent else ():
-        if node in absent:
-            raise ValueError(
-                f"The prediction needs the values of {absent[node]}, which are missing. Pass "
-                "them. To build on a simulated outcome, use what fo.observe returns."
-            )
-    if model is not None:
-        require_separate_rows(trace, fitted, {name: post[name][0, 0] for name in latents})
-    return _run(row, nodes, post.table, choose_seed(seed), "predict")
+    simulation = _Simulation(NewRows(trace, Trace(trace.model), trace), {})
+    if simulation.reads_own_columns:
+        simulation = _Simulation(own_rows(trace), {})
+    return simulation.run(row, np.empty((draws, 0)), choose_seed(seed), "simulate")
+
+
+def predict(post: Any, model: Any, rows: str | None, seed: int | None) -> Draws:
+    """`post.predict`."""
+    fitted = post.fitted("predict")
+    row, latents = fitted_latents(post, fitted)
+    if model is None and rows is None:
+        simulation = _Simulation(NewRows(fitted, fitted, fitted), latents)
+        if not simulation.reads_own_columns:
+            return simulation.run(row, post.table, choose_seed(seed), "predict")
+    new = new_rows(fitted, post.table[0], fitted.model if model is None else as_model(model), rows)
+    return predict_rows(post, new, choose_seed(seed), "predict")
+
+
+def predict_rows(post: Any, new: NewRows, seed: int, use: str) -> Draws:
+    row, latents = fitted_latents(post, post.trace)
+    return _Simulation(new, latents).run(row, post.table, seed, use)
+
+
+class _Simulation:
+    """Formulas for a draw of each site, which keep the latents that were fitted.
+
+    Where new rows continue the fitted ones, they follow on from the outcomes that were observed.
+    """
+
+    def __init__(self, new: NewRows, latents: Mapping[str, Node]) -> None:
+        self.new, self._latents = new, latents
+        self._seen = _observed(new, latents) if new.continues else {}
+        self._own_rows = {x for item in new.trace.items for x in _rows_only_observed(item)}
+        self._is_new: dict[str, np.ndarray] = {}
+        self._at = Unfolding(self._choose, new.borrowed(latents))
+        records = self._at.run(new.trace.items)
+        self._factors = {site: x["terms"] for site, x in records.items() if "terms" in x}
+        self._draws = {site: x["draw"] for site, x in records.items() if "draw" in x}
+        self._data = {site.name: x["data"] for site, x in records.items() if "data" in x}
+        self._data = {name: x for name, x in self._data.items() if x.known}
+        self._outcomes = {s.name: x for s, x in self._draws.items() if s.role == "observed"}
+        self.reads_own_columns = feedback.reads_own_columns(self._data, self._outcomes)
+
+    def _choose(self, site: Site, at: Unfolding) -> dict[str, Any]:
+        if site.role == "factor":
+            return {"terms": at(site.value)}
+        known = (self._latents if site.role == "latent" else self._seen).get(site.name)
+        places = self.new.places(site)
+        is_kept = (places >= 0) & (known is not None)
+        if known is not None:
+            known = graph.rearrange(known, lambda x: x.ravel()[np.maximum(places, 0)])
+            is_kept &= ~np.isnan(value(known)) if known.known else True
+        self._is_new[site.name] = ~is_kept
+        if site.role == "latent" and known is not None and is_kept.all():
+            return dict.fromkeys(("value", "draw"), at.this_step(known))
+        drawn = fed = broadcast_to(draw_site(site, at), site.result.shape)
+        if known is not None and is_kept.any():
+            given = at.this_step(known)
+            rest = _rest_given(site, at, given, is_kept) if site.dist.event_shape else None
+            mask = at.this_step(graph.constant(is_kept))
+            drawn = drawn if rest is None else where(mask, drawn, rest)
+            fed = where(mask, given, drawn)
+        record = {"value": fed, "draw": fed if site.role == "latent" else drawn}
+        if site.value is not None:
+            record["data"] = at(site.value)
+            if site.value.node in self._own_rows:  # the next state sees the draw
+                at.replacements[site.value.node] = fed.node
+        return record
+
+    def run(self, row: Node, table: np.ndarray, seed: int, use: str) -> Draws:
+        new, behind = self.new, graph.order(self._factors.values())
+        drawn = rewrite.dependents(behind, {x for x in behind if x.op in ("uniform", "normal")})
+        for site in (site for site, terms in self._factors.items() if terms in drawn):
+            raise _refuse_factor(site)
+        arrays = _labelled(self._draws) | {n: self._at(x) for n, x in new.trace.returned.items()}
+        arrays = new.wanted(arrays)
+        updates = {
+            column: feedback.updated(column, [self._written(column, name) for name in names])
+            for column, names in feedback.lagged_columns(self._data, self._outcomes).items()
+        }
+        outputs = graph.pack([x.node for x in arrays.values()])
+        for node in graph.order([outputs], is_summary) if new.absent else ():
+            name = node.attr.name if node.op in ("data", "groups") else ""
+            if name not in new.absent or (new.continues and node in updates):
+                continue
+            first = len(new.fitted.model.columns[name]) * new.continues
+            if (
+                len(new.absent[name]) not in node.shape[:1]
+                or reach([outputs], node)[0].max() >= first
+            ):
+                raise ValueError(
+                    f"The prediction needs the values of {name}, which are missing. Pass "
+                    "them. To build on a simulated outcome, use what fo.observe returns."
+                )
+        return run_draws(row, arrays, table, seed, use, updates)
+
+    def _written(self, column: Node, name: str) -> tuple[Node, np.ndarray]:
+        places = np.flatnonzero(self._is_new[name])
+        return feedback.written_back(column, self._data[name], self._outcomes[name], places)
+
+
+def _observed(new: NewRows, latents: Mapping[str, Node]) -> dict[str, Node]:
+    """The data of each fitted outcome, as a constant."""
+    fitted = NewRows(new.lender, new.fitted, new.lender)
+
+    def choose(site: Site, at: Unfolding) -> dict[str, Any]:
+        data = {"data": at(site.value)} if site.role == "observed" else {}
+        return data | fitted.choose_fitted(latents, site, at)
+
+    records = Unfolding(choose).run(new.lender.items).items()
+    data = {site.name: x["data"] for site, x in records if "data" in x and x["data"].known}
+    totals = new.trace.listener.constants.totals if new.trace.listener else ()
+    return {name: graph.constant(value(x)) for name, x in data.items() if name not in totals}
+
+
+def _rows_only_observed(item: Site | Scan) -> set[Node]:
+    """The rows of a scan that its sites observe, and that none of them reads otherwise."""
+    if isinstance(item, Site):
+        return set()
+    sites = [x for x in item.items if isinstance(x, Site) and x.role == "observed"]
+    others = [x for x in item.items if x not in sites]
+    read = [*reads(others), *reads(Site(x.name, x.role, x.result, x.dist) for x in sites)]
+    observed = {x.value.node for x in sites if x.value is not None}
+    return (observed & item.rows.keys()) - set(graph.order(read))
+
+
+def _rest_given(site: Site, at: Unfolding, given: Array, is_kept: np.ndarray) -> Array | None:
+    """A draw of a vector whose first elements are given, or None if each is all or none given."""
+    counts = is_kept.reshape(-1, math.prod(site.dist.event_shape)).sum(1)
+    count = int(counts.max())
+    if np.isin(counts, (0, math.prod(site.dist.event_shape))).all():
+        return None
+    if not isinstance(site.dist, MvNormal) or not is_kept[..., :count].all():
+        raise ValueError(
+            f"Site {site.name!r} is one {type(site.dist).__name__} over all rows, which cannot be "
+            'continued. For a series of its own, pass rows="apart".'
+        )
+    return at(site.dist).draw_given(at.random, site.result.shape, given[..., :count])

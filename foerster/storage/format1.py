@@ -28,9 +28,8 @@ from foerster.inference.particles.filter.lineage import CALM_STRETCHES, FEW
 from foerster.inference.particles.filter.run import Particles, concentration, variance_since
 from foerster.inference.particles.filter.stages import Stage
 from foerster.model import fingerprint as today
-from foerster.model.columns import columns_of
-from foerster.model.feed import Feed, Rows, sources
 from foerster.model.fingerprint import Fingerprint, Formulas
+from foerster.model.rows.feed import Feed, Rows, sources
 from foerster.model.series import Series, reads, step_reads, used_rows
 from foerster.model.trace import Site, Trace, data_behind
 from foerster.model.unfold import Unfolding
@@ -656,8 +655,7 @@ def _recent(series: Series, recent: np.ndarray | None) -> Rows | None:
     """The last rows by column. The file has them sorted by name, with codes in place of labels."""
     if recent is None or not len(recent):
         return None
-    scan, arguments = series.scans[-1], series.trace.model.arguments.arguments
-    columns = columns_of(arguments)
+    scan, columns = series.scans[-1], series.trace.model.columns
     names = [x for row in used_rows(scan, step_reads(scan)) for x in sources(scan.rows[row])]
     example = {name: columns[name] for name in names if name in columns}
     feed = Feed(series, example, whole=False)

@@ -1,3 +1,5 @@
+"""What a prediction means on new rows, against the same formulas in NumPy."""
+
 import warnings
 
 import numpy as np
@@ -11,74 +13,379 @@ from foerster import dist
 pytestmark = pytest.mark.filterwarnings("error::foerster.InferenceWarning")
 RNG = np.random.default_rng(0)
 X, Y = np.arange(10.0, 30.0), RNG.normal(size=20)
+NEW = np.array([30.0, 31.5, 34.0])
+DOUBT = 'rows="after" them, the "same" rows with other values, or "apart"'
 
 
-def fit(model):
+def fit(model, draws=20):
     with warnings.catch_warnings(action="ignore"):  # the run is too short to trust
-        return fo.infer(model, fo.NUTS(draws=20, chains=1), seed=1)
+        return fo.infer(model, fo.NUTS(draws=draws, chains=1), seed=1)
 
 
-def regression(feature):
+def normal(name, shape=()):
+    return fo.sample(name, dist.Normal(0, 1), shape=shape)
+
+
+def regression(feature, with_scan=False):
     @fo.model
     def line(x, y=None):
-        mean = fo.sample("b", dist.Normal(0, 1)) * feature(x)
+        if with_scan:
+            fo.scan(lambda last, _: fo.sample("walk", dist.Normal(last, 1)), 0.0, np.zeros(4))
+        mean = normal("b") * feature(x)
         fo.observe("y", dist.Normal(mean, 1), y)
         return {"mean": mean}
 
     return line
 
 
-@pytest.mark.parametrize("count", [1, 5, 20])
+def assert_feature(post, prediction, expected):
+    found = prediction["mean"][0]
+    assert found.shape[1:] == np.shape(expected)
+    np.testing.assert_allclose(found, np.multiply.outer(post["b"][0], expected), 1e-9, 1e-12)
+
+
+def assert_standard_normal(z):
+    assert abs(z.mean()) * np.sqrt(z.size) < 4.5
+    assert abs(z.var() - 1) * np.sqrt(z.size / 2) < 4.5
+
+
+# Each takes the rows, and the rows that give its constants.
+CENTRED = [
+    lambda x, fit: x - fit[0],
+    lambda x, fit: x - fit[-1],
+    lambda x, fit: np.hstack([np.ones((len(x), 1)), (x - fit[0])[:, None]]).sum(1),
+    lambda x, fit: x - fit[:5].mean(),
+    lambda x, fit: x - float(fit.mean()),
+    lambda x, fit: (x - fit.min()) / fit.std(),
+    lambda x, fit: x - fit[fit > 15].mean(),
+    lambda x, fit: x / np.sqrt(fit @ fit),
+    lambda x, fit: x - np.sort(fit)[3],
+    lambda x, fit: np.stack([x, x**2]).sum(axis=0) - np.median(fit),
+    lambda x, fit: abs(np.array([12.0, 33.0])[:, None] - x).min(axis=0),
+    lambda x, fit: abs(x[:, None] - np.linspace(fit.min(), fit.max(), 4)).sum(1),
+]
+
+
+@pytest.mark.parametrize("with_scan", [False, True])
+@pytest.mark.parametrize("feature", CENTRED)
+def test_constants_keep_their_fitted_values(feature, with_scan):
+    line = regression(lambda x: feature(x, x), with_scan)
+    post = fit(line(X, Y))
+    for new in (NEW[:1], NEW, X + 20):
+        assert_feature(post, post.predict(line(new)), feature(new, X))
+
+
+@pytest.mark.parametrize("with_scan", [False, True])
 @pytest.mark.parametrize(
     "feature",
     [
         lambda x: x - x.sum() / len(x),
         lambda x: x - np.asarray(x).mean(),
-        lambda x: np.unique(x, return_inverse=True)[1],
-        lambda x: stats.rankdata(np.asarray(x)),
+        lambda x: x / max(x),
+        lambda x: stats.zscore(x),
     ],
 )
-def test_rows_that_depend_on_their_company_are_refused(feature, count):
-    line = regression(feature)
-    with pytest.raises(ValueError, match="which other rows"):
-        fit(line(X, Y)).predict(line(X[:count] + 20))
-
-
-@pytest.mark.parametrize("count", [1, 5, 20])
-@pytest.mark.parametrize("feature", [lambda x: x - x[0], lambda x: np.arange(len(x)), np.cumsum])
-def test_a_series_that_starts_again_is_pointed_out(feature, count):
-    line = regression(feature)
+def test_constants_that_left_the_trace_are_refused(feature, with_scan):
+    line = regression(feature, with_scan)
     post = fit(line(X, Y))
-    with pytest.warns(fo.InferenceWarning, match="series of their own"):
-        post.predict(line(X[:count] + 20))
-    whole = np.arange(10.0, 30.0 + count)
-    assert np.allclose(post.predict(line(whole))["mean"], post["b"][..., None] * feature(whole))
+    cases = [(NEW[:2], None), (X + 20, None), (NEW, "after"), (X[:4], "apart"), (X / 2, "same")]
+    for new, rows in cases:
+        with pytest.raises(ValueError, match="which other rows"):
+            post.predict(line(new), rows=rows)
+
+
+def random_feature(rng, depth):
+    """A formula in two columns, as a function of the rows and of the fitted rows."""
+    kind, column = rng.integers(4) if depth else rng.integers(2), rng.integers(2)
+    if kind == 0:
+        return lambda now, fit: now[column]
+    inner = random_feature(rng, max(depth - 1, 0)) if depth else lambda now, fit: now[column]
+    if kind == 1:
+        constants = [np.mean, np.std, np.max, np.median, lambda x: x[0], lambda x: x[-2]]
+        constants += [lambda x: x[2:7].sum(), lambda x: np.quantile(x, 0.3), lambda x: x @ x / 50]
+        constant = constants[rng.integers(len(constants))]
+        return lambda now, fit: now[1 - column] - constant(inner(fit, fit))
+    if kind == 2:
+        unary = [np.tanh, np.abs, lambda x: np.where(x > 0.3, x, 0.1), lambda x: np.clip(x, -1, 1)]
+        unary += [lambda x: (x[:, None] ** np.arange(3)) @ np.array([1, 0.5, 0.1])]
+        function = unary[rng.integers(len(unary))]
+        return lambda now, fit: function(inner(now, fit))
+    binary = [np.add, np.multiply, np.maximum, lambda a, b: np.stack([a, b]).mean(axis=0)]
+    binary += [lambda a, b: np.column_stack([a, b]).min(1), lambda a, b: a / (1 + b * b)]
+    function, other = binary[rng.integers(len(binary))], random_feature(rng, depth - 1)
+    return lambda now, fit: function(inner(now, fit), other(now, fit))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_features_agree_with_numpy_under_the_fitted_constants(seed):
+    rng = np.random.default_rng(seed)
+    feature, lag = random_feature(rng, 3), [None, np.cumsum, lambda x: np.append(0, x[:-1])]
+    link = lag[rng.integers(3)]
+
+    def formula(now, fit):
+        return link(feature(now, fit)) if link else feature(now, fit)
+
+    @fo.model
+    def line(u, v, y=None):
+        mean = normal("b") * formula((u, v), (u, v))
+        fo.observe("y", dist.Normal(mean, 1), y)
+        return {"mean": mean}
+
+    old, new = rng.normal(size=(2, 20)), rng.normal(1, 2, size=(2, rng.choice([1, 2, 7, 20, 45])))
+    post, whole = fit(line(*old, Y)), formula(np.hstack([old, new]), old)
+    assert_feature(post, post.predict(line(*new), rows="after"), whole[20:])
+    assert_feature(post, post.predict(line(*np.hstack([old, new]))), whole)
+    if link:
+        with pytest.raises(ValueError, match=DOUBT):
+            post.predict(line(*new))
+    else:
+        assert_feature(post, post.predict(line(*new)), formula(new, old))
+
+
+def carry_over(x):
+    return fo.scan(lambda last, spend: 0.5 * last + spend, 0.0, x, keep=True)
 
 
 @pytest.mark.parametrize(
-    "feature",
+    ("feature", "plain"),
     [
-        lambda x: x - float(x.mean()),
-        lambda x: (x - x.min()) / x.std(),
-        lambda x: abs(x[:, None] - np.linspace(x.min(), x.max(), 4)).sum(1),
+        (lambda x: np.arange(len(x)), None),
+        (np.cumsum, None),
+        (lambda x: np.diff(x, prepend=x[0]), None),
+        (lambda x: np.convolve(x, [1, 0.5, 0.25])[: len(x)], None),
+        (carry_over, lambda x: np.convolve(x, 0.5 ** np.arange(len(x)))[: len(x)]),
     ],
 )
-def test_fitted_summaries_give_a_row_its_fitted_mean(feature):
-    line = regression(feature)
+def test_rows_that_read_other_rows_follow_the_choice(feature, plain):
+    line, plain = regression(feature), plain or feature
+    post, whole = fit(line(X, Y)), np.append(X, NEW + 3)
+    for new in (NEW + 3, X * 2):
+        with pytest.raises(ValueError, match=DOUBT):
+            post.predict(line(new))
+    assert_feature(post, post.predict(line(X)), plain(X))
+    assert_feature(post, post.predict(line(whole)), plain(whole))
+    assert_feature(post, post.predict(line(NEW + 3), rows="after"), plain(whole)[20:])
+    assert_feature(post, post.forecast(3, x=NEW + 3), plain(whole)[20:])
+    assert_feature(post, post.predict(line(NEW), rows="apart"), plain(NEW))
+    other = np.append(X[0], X[1:] * 2)
+    assert_feature(post, post.predict(line(other), rows="same"), plain(other))
+    with pytest.raises(ValueError, match="as many rows"):
+        post.predict(line(NEW), rows="same")
+
+
+@pytest.mark.parametrize(
+    "feature", [lambda x: np.unique(x, return_inverse=True)[1], stats.rankdata]
+)
+def test_ranks_are_not_guessed(feature):
+    line = regression(lambda x: feature(np.asarray(x)))
     post = fit(line(X, Y))
-    assert np.allclose(post.predict(line(X[5:9]))["mean"], post["mean"][..., 5:9])
+    for new in (NEW, X + 20):
+        with pytest.raises(ValueError, match=DOUBT):
+            post.predict(line(new))
+
+
+def test_a_panel_and_a_shorter_outcome_keep_their_origin():
+    @fo.model
+    def panel(t, y=None):
+        mean = normal("b") * (t - t[:, :1])
+        fo.observe("y", dist.Normal(mean, 1), y)
+        return {"mean": mean}
+
+    t = np.stack([X, X + 100])
+    post, new = fit(panel(t, np.stack([Y, Y]))), np.stack([NEW, NEW + 100])
+    assert_feature(post, post.predict(panel(new)), new - t[:, :1])
+    line = regression(lambda x: (x - x[0])[1:])
+    post = fit(line(X, Y[1:]))
+    assert_feature(post, post.predict(line(NEW)), NEW[1:] - X[0])
+
+
+def test_the_rows_may_lie_along_any_axis():
+    line = regression(lambda x: x.sum(axis=0) - x.mean())
+    sources = RNG.normal(size=(3, 20))
+    post = fit(line(sources, Y))
+    for new in (sources + 10, sources[:, :3] + 10):
+        assert_feature(post, post.predict(line(new)), new.sum(axis=0) - sources.mean())
+
+    @fo.model
+    def nearest(sites, x, y=None):
+        mean = normal("b") * abs(sites[:, None] - x).min(axis=0)
+        fo.observe("y", dist.Normal(mean, 1), y)
+        return {"mean": mean}
+
+    post, moved = fit(nearest([12.0, 25.0], X, Y)), np.array([0.0, 40.0])
+    assert_feature(post, post.predict(nearest(moved, X)), abs(moved[:, None] - X).min(axis=0))
+
+
+def test_a_latent_summary_keeps_its_fitted_value():
+    @fo.model
+    def centred(x, y=None):
+        curve = np.exp(normal("b") * x / 30)
+        fo.observe("y", dist.Normal(curve - curve.mean(), 1), y)
+        return {"mean": curve - curve.mean()}
+
+    post = fit(centred(X, Y))
+    b = post["b"][..., None] / 30
+    expected = np.exp(b * NEW) - np.exp(b * X).mean(-1, keepdims=True)
+    np.testing.assert_allclose(post.predict(centred(NEW))["mean"], expected)
+
+
+def test_totals_follow_the_rows():
+    @fo.model
+    def claims(exposure, total=None):
+        rate = fo.sample("rate", dist.Gamma(2, 1))
+        fo.observe("total", dist.Poisson(rate * exposure.sum()), total)
+
+    post, more = fit(claims(X, 400), 300), np.tile(X, 3) + 1
+    mean = post["rate"] * more.sum()
+    assert_standard_normal((post.predict(claims(more), seed=1)["total"] - mean) / np.sqrt(mean))
+
+    @fo.model
+    def coin(y):
+        fo.observe("heads", dist.Binomial(len(y), fo.sample("p", dist.Beta(1, 1))), y.sum())
+
+    live = fo.stream(coin([1, 0, 0, 0, 1, 0]), fo.SMC(), seed=1)
+    for _ in range(3):
+        live.push(y=[1] * 8 + [0] * 2)
+    p, exact = live.posterior()["p"], stats.beta(27, 11)
+    assert abs(p.mean() - exact.mean()) < 4.5 * exact.std() / np.sqrt(p.size / 4)
+
+
+@fo.model
+def daily(weekday, y=None):
+    level = np.cumsum(0.3 * normal("step", len(weekday)))
+    fo.observe("y", dist.Normal(level + normal("day", 5)[weekday], 1), y)
+    return {"level": level}
+
+
+def test_a_walk_goes_on_from_its_end_even_if_no_column_changes():
+    weekday = np.arange(20) % 5
+    post = fit(daily(weekday, Y), 200)
+    assert np.array_equal(post.predict(daily(weekday))["level"], post["level"])
+    level = post.predict(daily(weekday), rows="after", seed=1)["level"]
+    assert_standard_normal(np.diff(level, prepend=post["level"][..., -1:]) / 0.3)
+    level = post.predict(daily(weekday[:7]), rows="apart", seed=1)["level"]
+    assert_standard_normal(np.diff(level, prepend=0) / 0.3)
+    with pytest.raises(ValueError, match=DOUBT):
+        post.predict(daily(weekday[::-1]))
 
 
 @pytest.mark.parametrize("length", [len, lambda x: 20])
 def test_new_rows_do_not_take_the_latents_of_as_many_fitted_ones(length):
     @fo.model
     def noisy(x, y=None):
-        fo.observe("y", dist.Normal(x + fo.sample("e", dist.Normal(), shape=length(x)), 1), y)
+        fo.observe("y", dist.Normal(x + normal("e", length(x)), 1), y)
 
     post = fit(noisy(X, Y))
     with pytest.raises(ValueError, match="'e' has an element for each fitted row"):
         post.predict(noisy(X + 20))
-    assert np.array_equal(post.predict(noisy(X + 20, Y))["e"], post["e"])
+    assert np.array_equal(post.predict(noisy(X + 20), rows="same")["e"], post["e"])
+
+
+def test_an_autoregression_on_its_own_column_is_a_whole_series():
+    @fo.model
+    def lagged(y):
+        b = fo.sample("b", dist.Uniform(0.7, 0.9))
+        fo.observe("y", dist.Normal(b * y[:-1], 1), y[1:])
+
+    post = fit(lagged(Y), 200)
+    for start, draws in [
+        (Y[0], post.predict(seed=1)),
+        (Y[0], fo.simulate(lagged(Y), 200, seed=2)),
+        (Y[-1], post.forecast(6, seed=3)),
+    ]:
+        y = draws["y"]
+        before = np.concatenate([np.full_like(y[..., :1], start), y[..., :-1]], -1)
+        assert_standard_normal(y - draws["b"][..., None] * before)
+
+
+def test_an_unseen_label_has_no_place_in_an_order_that_the_model_uses():
+    @fo.model
+    def yearly(year, y=None):
+        year = fo.groups(year)
+        steps = fo.sample("step", dist.Normal(0, fo.sample("s", dist.HalfNormal(1))), shape=year)
+        fo.observe("y", dist.Normal(np.cumsum(steps)[year], 1), y)
+        return {"mean": np.cumsum(steps)[year]}
+
+    post = fit(yearly(np.repeat([2001, 2002, 2004, 2005], 5), Y))
+    for year in (2000, 2003):
+        with pytest.raises(ValueError, match="before or between"):
+            post.predict(yearly([2002, year]))
+    later = post.predict(yearly([2002, 2006]))
+    assert np.allclose(later["mean"][..., 0], post["mean"][..., 5])
+    assert np.allclose(later["mean"][..., 1], later["step"].sum(-1))
+
+
+@fo.model
+def grouped(label, y=None):
+    label = fo.groups(label)
+    a = fo.sample("a", dist.Normal(0, fo.sample("s", dist.HalfNormal(1))), shape=label)
+    fo.observe("y", dist.Normal(a[label], 1), y)
+    return {"mean": a[label]}
+
+
+INSTANTS = pd.date_range("2020-01-01", periods=4, freq="h", tz="UTC")
+DOSES = np.array([0.1, 0.2, 0.7, 1.3])
+
+
+@pytest.mark.parametrize(
+    ("labels", "same"),
+    [
+        (INSTANTS, INSTANTS.tz_convert("Asia/Tokyo")),
+        (INSTANTS.as_unit("ns"), INSTANTS.as_unit("s")),
+        (INSTANTS.tz_localize(None), INSTANTS.tz_localize(None).to_numpy().astype("M8[m]")),
+        (INSTANTS - INSTANTS[0], (INSTANTS - INSTANTS[0]).as_unit("s")),
+        (DOSES, DOSES.astype(np.float32)),
+        (DOSES.astype(np.float32), DOSES),
+        (np.arange(4), np.arange(4.0)),
+    ],
+)
+def test_groups_are_matched_by_equal_value(labels, same):
+    post = fit(grouped(labels.repeat(5), Y))
+    assert np.array_equal(post.predict(grouped(same[1:3]))["mean"], post["a"][..., 1:3])
+
+
+def test_an_element_of_a_prediction_is_found_by_its_label():
+    post = fit(grouped(list("wxyz") * 5, Y))
+    draws = post.predict(grouped(["x", "A NEW COUNTY"]))
+    assert np.array_equal(draws["a[A NEW COUNTY]"], draws["mean"][..., 1])
+    assert np.array_equal(draws["a[x]"], post["a[x]"])
+
+
+def test_groups_are_matched_by_argument():
+    @fo.model
+    def choice(shop, bought=None):
+        bought = None if bought is None else fo.groups(bought)
+        shop = fo.groups(shop)
+        a = fo.sample("a", dist.Normal(0, fo.sample("s", dist.HalfNormal(1))), shape=shop)
+        fo.observe("bought", dist.Bernoulli(logit=a[shop]), bought)
+        return {"mean": a[shop]}
+
+    post = fit(choice(list("wxyz") * 5, np.where(Y > 0, "yes", "no")))
+    assert np.array_equal(post.predict(choice(["y", "w"]))["mean"], post["a"][..., [2, 0]])
+
+
+def test_text_is_compared_in_the_fitted_order():
+    line = regression(lambda grade: grade >= "mid")
+    grades = pd.Categorical(["low", "mid", "high", "low"] * 5, ["low", "mid", "high"], True)
+    post = fit(line(grades, Y))
+    assert_feature(post, post.predict(line(["high", "low", "mid"])), [1, 0, 1])
+
+
+def test_rows_that_no_site_reads_are_refused():
+    line = regression(lambda x: X)
+    post = fit(line(X, Y))
+    for new in (X + 20, NEW):
+        with pytest.raises(ValueError, match="No site reads the new rows of x"):
+            post.predict(line(new))
+
+
+def test_an_smc_stream_takes_rows_of_its_groups():
+    labels = np.array(list("wxyz") * 5)
+    live = fo.stream(grouped(labels[:12], Y[:12]), fo.SMC(), seed=1)
+    live.push(label=labels[12:], y=Y[12:])
+    found, whole = live.posterior(), fo.infer(grouped(labels, Y), fo.SMC(), seed=2)
+    error = whole["a"].std((0, 1)) * np.sqrt(8 / whole["s"].size)
+    assert (abs(found["a"].mean((0, 1)) - whole["a"].mean((0, 1))) < 4.5 * error).all()
 
 
 def test_a_tables_columns_are_matched_by_name():
@@ -106,13 +413,39 @@ def test_an_outside_value_that_changed_since_the_fit_is_refused():
     assert np.allclose(post.predict()["mean"], post["b"][..., None] * 3 * X)
 
 
-def test_a_gaussian_process_says_that_it_ignores_the_fitted_outcomes():
+def kernel(x, noise):
+    return np.exp(-((x[:, None] - x) ** 2) / 8) + noise * np.eye(len(x))
+
+
+@pytest.mark.parametrize("form", ["outcome", "latent", "whitened"])
+def test_a_gaussian_process_is_conditioned_on_the_fit(form):
     @fo.model
     def process(x, y=None):
-        kernel = np.exp(-abs(x[:, None] - x) / fo.sample("length", dist.LogNormal(0, 1)))
-        fo.observe("y", dist.MvNormal(0, kernel), y)
+        cov = kernel(x, 0.1) * fo.sample("scale", dist.LogNormal(0, 0.3)) ** 2
+        if form == "outcome":
+            fo.observe("f", dist.MvNormal(0, cov), y)
+            return None
+        if form == "latent":
+            f = fo.sample("f", dist.MvNormal(0, cov))
+        else:
+            f = np.linalg.cholesky(cov) @ normal("z", len(x))
+        fo.observe("y", dist.Normal(f, 1), y)
+        return {"f": f}
 
-    post = fit(process(X, Y))
-    assert post.predict(process(X))["y"].shape == (1, 20, 20)
-    with pytest.warns(fo.InferenceWarning, match="independent replicate"):
-        post.predict(process([10.5, 11.5]))
+    post, new = fit(process(X, Y), 300), np.array([10.5, 20.2, 31.0])
+    cov = kernel(np.append(X, new), 0.1)
+    gain = np.linalg.solve(cov[:20, :20], cov[:20, 20:])
+    root = np.linalg.cholesky(cov[20:, 20:] - cov[20:, :20] @ gain)
+    errors = (
+        post.predict(process(new), seed=1)["f"] - (Y if form == "outcome" else post["f"]) @ gain
+    )
+    assert_standard_normal(errors @ np.linalg.inv(root).T / post["scale"][..., None])
+
+
+def test_a_covariance_by_position_leaves_a_doubt():
+    @fo.model
+    def correlated(x, y=None):
+        fo.observe("y", dist.MvNormal(normal("b") * x, kernel(np.arange(len(x)), 0.1)), y)
+
+    with pytest.raises(ValueError, match=DOUBT):
+        fit(correlated(X, Y)).predict(correlated(NEW))

@@ -189,7 +189,7 @@ def test_simulated_outcomes_feed_later_sites():
     post = fit(autoregression(X, Y))
     for x, draws in [
         (X, post.predict(seed=2)),
-        (X[:7], post.predict(autoregression(X[:7]), seed=2)),
+        (X[:7], post.predict(autoregression(X[:7]), rows="apart", seed=2)),
         (X, fo.simulate(autoregression(X, Y), 500, seed=2)),
     ]:
         y = draws["y"]
@@ -203,7 +203,7 @@ def test_other_models_and_other_shapes_are_refused(post):
 
     with pytest.raises(ValueError, match="of the model 'radon', not 'per_row'"):
         post.predict(per_row(X))
-    with pytest.raises(ValueError, match=r"'e' was fitted with shape \(30,\).*\(4,\)"):
+    with pytest.raises(ValueError, match="'e' has an element for each fitted row"):
         fit(per_row(X, Y)).predict(per_row(X[:4]))
     with pytest.raises(TypeError, match="Call it with its data"):
         post.predict(radon)

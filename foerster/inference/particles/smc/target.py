@@ -104,7 +104,7 @@ class Point:
 
 def _latents(trace: Trace) -> list[tuple[Any, ...]]:
     return [
-        (site.name, site.shape, [groups and list(groups.levels) for groups in site.axes])
+        (site.name, site.shape, [None if g is None else list(g.levels) for g in site.axes])
         for site in trace.with_role("latent")
     ]
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from foerster.engine import graph
 from foerster.engine.graph import Node, rewrite
+from foerster.engine.graph.operations import OPERATIONS
 from foerster.model.trace import Site, Trace
 from foerster.model.unfold import Unfolding
 
-_MOVES = (*graph.MOVES, "negative")
 _PRODUCTS = ("multiply", "divide", "matmul", "solve_triangular")
 
 
-def unseen_axes(site: Site) -> dict[int, Any]:
+def _unseen_axes(site: Site) -> dict[int, Any]:
     """The groups along each axis of a latent that has labels which were not fitted."""
     return {axis: g for axis, g in enumerate(site.axes) if g is not None and g.unseen}
 
@@ -41,7 +41,7 @@ def _is_scaled(effect: Node, nodes: list[Node], reads: set[Node], shared: set[No
     curves: set[Node] = set()
     bare, scaled = {effect}, False
     for node in nodes:
-        is_linear = node.op in _MOVES or node.op in _PRODUCTS
+        is_linear = OPERATIONS[node.op].kind == "move" or node.op in (*_PRODUCTS, "negative")
         if not curves.isdisjoint(node.args) or (
             not is_linear and node in learnt and node in on_data
         ):
@@ -63,7 +63,8 @@ def _is_pooled_over(effect: Node, count: int, nodes: list[Node]) -> bool:
     for node in nodes:
         if per_group.isdisjoint(node.args) or (node.op == "take" and node.size != effect.size):
             continue
-        if node.op in ("sum", "max", "shift") and node.attr[1] in (count, effect.size):
+        is_reduced = OPERATIONS[node.op].kind == "axis" and node.op != "cumsum"
+        if is_reduced and node.attr.n in (count, effect.size):
             return True
         if not any(arg.op == "groups" for arg in node.args):
             per_group.add(node)
@@ -76,7 +77,7 @@ def require_populations(trace: Trace) -> None:
     An effect does if its prior reads another latent (centred), or if the model uses it only after
     scaling it by one (non-centred). It must also leave the fitted groups' effects as they were.
     """
-    growing = {site: axes for site in trace.with_role("latent") if (axes := unseen_axes(site))}
+    growing = {site: axes for site in trace.with_role("latent") if (axes := _unseen_axes(site))}
     if not growing:
         return
     latents, reads = _inputs(trace)

@@ -9,25 +9,28 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.array.traced import Array, as_array, data, tracing
-from foerster.engine.compile.plan import ELEMENTWISE
+from foerster.engine.array.traced import Array, data, tracing
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, rewrite
+from foerster.engine.graph.operations import ELEMENTWISE, OPERATIONS
+from foerster.engine.graph.provenance import origins
 from foerster.engine.vm.machine import Machine
 from foerster.model.checks import check_predictors, check_site
-from foerster.model.columns import Column, columns_of, joined, raw, with_values
+from foerster.model.columns import joined, raw
+from foerster.model.data import Column
+from foerster.model.rows.axes import Continuation
+from foerster.model.rows.feedback import columns_behind
+from foerster.model.rows.reach import reach
 from foerster.model.series import Series, reads, step_reads, used_rows
-from foerster.model.trace import Lift, Scan, Site, Trace, site_name
+from foerster.model.trace import Lift, Scan, Site, Trace
 
 Rows = dict[str, np.ndarray]  # by column: numbers with NaN for a gap, or labels
 _STAND_INS = 64
-_MOVES = ("reshape", "observed", "segment", "transpose", "broadcast", "take")
 
 
 def sources(node: Node) -> list[str]:
@@ -44,13 +47,6 @@ def _cannot_repeat(what: str) -> ValueError:
     )
 
 
-class _Unchecked(Trace):
-    """A trace on stand-in rows, which need not be valid data."""
-
-    def check(self, check: Callable[[Lift], None]) -> None:
-        pass
-
-
 def _stand_ins(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     """Rows unlike the last one if there are any, so that a use of "the last row" shows."""
     both = joined(old, new)
@@ -60,24 +56,19 @@ def _stand_ins(old: np.ndarray, new: np.ndarray) -> np.ndarray:
 
 def _longer_trace(series: Series, new: dict[str, Column]) -> Trace:
     trace, scan = series.trace, series.scans[-1]
-    old = {name: raw(x) for name, x in columns_of(trace.model.arguments.arguments).items()}
+    old = {name: raw(x) for name, x in trace.model.columns.items()}
     tables = tuple({name.partition("[")[0] + "[" for name in new if "[" in name})
     length = {len(old[name]) for name in new}
     # A table's columns keep one length, whether they are given or not.
     given = {n: x for n, x in old.items() if n.startswith(tables) and len(x) in length and len(x)}
     given |= {name: raw(x) for name, x in new.items()}
-    model = with_values(
-        trace.model, {n: joined(old[n], _stand_ins(old[n], x)) for n, x in given.items()}
+    model = trace.model.replace(
+        {n: joined(old[n], _stand_ins(old[n], x)) for n, x in given.items()}
     )
-    longer = _Unchecked(model, trace)
     behind = ", ".join(dict.fromkeys(name for x in scan.rows.values() for name in sources(x)))
     advice = f"The rows of the model's last scan come from {behind or 'none of its arguments'}"
     try:
-        with tracing(longer):
-            returned = model.function(*model.arguments.args, **model.arguments.kwargs)
-            for key, x in (returned if isinstance(returned, dict) else {"value": returned}).items():
-                if site_name(key) in trace.returned:
-                    longer.returned[site_name(key)] = as_array(x)
+        longer = Continuation(trace, keeps_single_rows=False).trace(model, checked=False)
     except (ValueError, IndexError) as error:
         raise ValueError(
             f"{advice}, and it fails with new rows of only {', '.join(new)}: {error}"
@@ -152,22 +143,15 @@ class _Walk:
                     at[1] % node.attr
                 )
                 return graph.take(graph.constant(value(args[0]).ravel()), index)
-        elif op in _MOVES:
-            places = graph.constant(np.arange(args[0].size).reshape(args[0].shape))
-            moved = (
-                places if op == "observed" else Node(op, (places, *args[1:]), node.shape, node.attr)
-            )
-            return self(args[0], value(moved).ravel()[at].astype(np.intp))
-        elif op == "pack":
-            starts = np.cumsum([0, *(x.size for x in args)])
-            owners = np.searchsorted(starts, at, "right") - 1
+        elif op == "observed":
+            return self(args[0], at)
+        elif moved := origins(node, at):
+            owners, places = np.broadcast_arrays(*moved)
             if (owners[0] == owners[1]).all():
-                pieces = [
-                    self(args[i], at[:, owners[1] == i] - starts[i]) for i in np.unique(owners)
-                ]
+                pieces = [self(args[i], places[:, owners[1] == i]) for i in np.unique(owners)]
                 back = np.argsort(np.argsort(owners[1], kind="stable"))
                 return graph.take(graph.pack(pieces), graph.constant(back))
-        elif op in ("sum", "max", "shift"):
+        elif OPERATIONS[op].kind == "axis" and op != "cumsum":
             _, n, inner = node.attr
             first = at // inner * n * inner + at % inner
             terms = self(args[0], (first[..., None] + inner * np.arange(n)).reshape(2, -1))
@@ -214,12 +198,13 @@ class Feed:
         self._scan = longer.scans[-1]
         self._rows = used_rows(self._scan, step_reads(self._scan))
         twins = dict(zip(self._scan.rows, scan.rows))
+        self._stacks = {twins[row]: self._scan.rows[row] for row in self._rows}
         self.places, self.width = {}, 0  # of the original scan's rows, in a flat row
         for row in self._rows:
             self.places[twins[row]] = slice(self.width, self.width + row.size)
             self.width += row.size
         _require_same_constants(series, longer, whole, ", ".join(new))
-        old, columns = (columns_of(x.trace.model.arguments.arguments) for x in (series, longer))
+        old, columns = (x.trace.model.columns for x in (series, longer))
         walk = _Walk({name: x for name, x in columns.items() if len(x) > len(old[name])})
         stacks = [self._scan.rows[row] for row in self._rows]
         ends = [np.arange(x.size - 2 * row.size, x.size) for x, row in zip(stacks, self._rows)]
@@ -230,6 +215,21 @@ class Feed:
             raise ValueError(f"The model's lags need {self.depth} rows of data to start from.")
         self.recent = self._by_name(old, -self.depth or sys.maxsize)
         self._verify(scan, stacks, known)
+
+    def sources(self, row: Node) -> list[str]:
+        """The columns whose new rows one of the original scan's rows reads."""
+        return sources(self._stacks[row])
+
+    def lag(self, row: Node, other: Node) -> int:
+        """By how many steps one row repeats another, or 0 if it does not."""
+        if other not in self._stacks or row.shape != other.shape:
+            return 0
+        late, early = self._stacks[row], self._stacks[other]
+        for column in columns_behind(early)[:1]:
+            lag = np.subtract(*(x.max() for x in reach([early, late], column)))
+            if 0 < lag < np.inf and _same(value(late)[int(lag) :], value(early)[: -int(lag)]):
+                return int(lag)
+        return 0
 
     def _verify(self, scan: Scan, stacks: list[Node], known: np.ndarray) -> None:
         """The formula, and the longer trace, must both give the rows that the scan already has."""

@@ -1,0 +1,183 @@
+"""Values that keep their fitted value on new rows, such as `x.mean()` or `t[0]`.
+
+A `Listener` notes each call by which a model's own code could drop an axis. Once the row axis is
+known, the calls that drop it are `Constants`, and a later trace answers them from the fit.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from foerster.engine import graph
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.compile.tape import value
+from foerster.engine.graph import Node, Shape, rewrite
+
+Place = tuple[object, ...]  # a function's name, and the stack of the code that called it
+# These pass a model's own calls on. A call from any other part of the package is not the model's.
+_RELAYS = ("foerster.engine.", "foerster.math", "foerster.model.data", "numpy.")
+# These put a piece of a series, such as its first value, among its rows.
+_JOINS = ("concatenate", "append", "hstack", "vstack", "insert", "diff")
+
+
+class Call(NamedTuple):
+    """One call: the shapes of its arrays, its other arguments, and the arrays that it gave."""
+
+    shapes: tuple[Shape, ...]
+    settings: str
+    result: Array | tuple[Array, ...]
+    drops_groups: bool
+
+    @property
+    def parts(self) -> tuple[Array, ...]:
+        return self.result if isinstance(self.result, tuple) else (self.result,)
+
+    @property
+    def is_known(self) -> bool:
+        return all(x.node.known for x in self.parts)
+
+    def has_shape_of(self, other: Call) -> bool:
+        return [x.shape for x in self.parts] == [x.shape for x in other.parts]
+
+
+class Constants(NamedTuple):
+    """The calls to answer from the fit, by place and turn (None: at every turn).
+
+    The sites in `totals` have no row axis, so that for them all is computed afresh.
+    """
+
+    kept: Mapping[tuple[Place, int | None], Call] = {}
+    totals: frozenset[str] = frozenset()
+    same_settings_only: bool = False
+
+
+class Listener:
+    """The calls of one trace. `borrowed` maps placeholders to the fit's formulas in latents."""
+
+    def __init__(self, constants: Constants | None = None, starts_anew: bool = False) -> None:
+        self.constants, self.starts_anew = constants or Constants(), starts_anew
+        self.calls: dict[Place, list[Call]] = defaultdict(list)
+        self.borrowed: dict[Node, Node] = {}
+        self.first_rows: dict[Node, Callable[[], Node]] = {}
+        self.statistics: dict[Node, Callable[[], Node]] = {}  # of outcomes, which are simulated
+        self.summaries: dict[Node, Callable[[], Node]] = {}  # all that was answered from the fit
+
+    def __call__(
+        self, name: str, function: Callable[..., Any], args: Any, options: Mapping[str, Any]
+    ) -> Any:
+        if (stack := _models_stack()) is None:
+            return function(*args, **options)
+        if name in _JOINS and self.starts_anew:
+            own = partial(_map_arrays, self._own_piece)
+            args, options = own(args), {key: own(x) for key, x in options.items()}
+        place, leaves = (name, *stack), _flat((*args, *options.values()))
+        arrays = [x for x in leaves if np.ndim(x)]
+        settings = repr([x for x in leaves if not (isinstance(x, Array) or np.ndim(x))])
+        calls, kept = self.calls[place], self.constants.kept
+        call = kept.get((place, len(calls))) or kept.get((place, None))
+        if call and not (self.constants.same_settings_only and call.settings != settings):
+            args = _map_arrays(Array.copy, args)  # the model may write to them later
+            result = self._answer(name, call, partial(function, *args, **options))
+        else:
+            result = function(*args, **options)
+        parts = result if isinstance(result, tuple) else (result,)
+        if parts and all(isinstance(x, Array) for x in parts):
+            drops = _has_groups(arrays) and not _has_groups(parts)
+            shapes = tuple(map(np.shape, arrays))
+            calls.append(Call(shapes, settings, _map_arrays(Array.copy, result), drops))
+        return result
+
+    def _own_piece(self, x: Array) -> Array:
+        """x of the new rows, if it is only some single rows, as the first in a padded lag is."""
+        nodes = graph.order([x.node], lambda node: node.op == "summary")
+        return x if any(node.op == "data" for node in nodes) else afresh(self.first_rows, x)
+
+    def _answer(self, name: str, call: Call, compute: Callable[[], Any]) -> Any:
+        """The fitted result, in nodes of its own, so that some uses can compute it afresh."""
+        answers = []
+        for place, x in enumerate(call.parts):
+            if x.node.known:
+                node = graph.with_value("summary", value(x.node), (x.node,), name)
+            else:
+                self.borrowed[node := graph.placeholder(x.shape)] = x.node
+            self.summaries[node] = fresh = partial(_part, compute, place)
+            if name == "getitem":
+                self.first_rows[node] = fresh
+            if any(y.op == "observed" for y in graph.order([x.node])):
+                self.statistics[node] = fresh
+            answers.append(x.like(node, x.axes))
+        return _map_arrays(lambda _: answers.pop(0), call.result)
+
+
+def afresh(formulas: Mapping[Node, Callable[[], Node]], x: Array) -> Array:
+    """x, with each of these answers from the fit computed from the new rows instead."""
+    nodes = graph.order([x.node], lambda node: node.op == "summary") if formulas else []
+    given = {node: node for node in nodes if node.op == "summary"}
+    given |= {n: afresh(formulas, Array(formulas[n]())).node for n in nodes if n in formulas}
+    return x.like(rewrite.substitute([x.node], given)[0], x.axes) if given else x
+
+
+def dropping_calls(
+    fitted: Listener, longer: Sequence[Listener], of: Callable[..., bool] = all
+) -> dict[tuple[Place, int | None], Call]:
+    """The calls whose arrays grow with the rows, and whose result does not.
+
+    Each of `longer` is a trace with more rows along one axis, of which a call must drop `all`, or
+    `any`. A place that is reached once for each row counts only if it gives one value throughout.
+    """
+    kept: dict[tuple[Place, int | None], Call] = {}
+    for place, calls in fitted.calls.items():
+        others = [x.calls.get(place, []) for x in longer]
+        is_per_row = any(len(x) != len(calls) for x in others)
+        if is_per_row and not (calls and all(others) and _are_alike(calls)):
+            continue
+        for turn, call in enumerate(calls[:1] if is_per_row else calls):
+            grown = [x[turn] for x in others if x[turn].shapes != call.shapes]
+            if of(map(call.has_shape_of, grown)) if grown else call.drops_groups and call.is_known:
+                kept[place, None if is_per_row else turn] = call
+    return kept
+
+
+def _are_alike(calls: Sequence[Call]) -> bool:
+    def content(call: Call) -> object:
+        return call.settings, call.is_known and [value(x.node).tobytes() for x in call.parts]
+
+    return calls[0].is_known and all(content(call) == content(calls[0]) for call in calls)
+
+
+def _models_stack() -> Place | None:
+    """Where the model's code stands, or None for a call that the package makes for itself."""
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__", "").startswith(_RELAYS):
+        frame = frame.f_back
+    stack: list[object] = []
+    while not (module := frame.f_globals.get("__name__", "")).startswith("foerster.model.trace"):
+        if module.startswith("foerster.") and not stack or frame.f_back is None:
+            return None
+        stack.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(stack) or None
+
+
+def _flat(tree: Any) -> list[Any]:
+    return [y for x in tree for y in _flat(x)] if isinstance(tree, (list, tuple)) else [tree]
+
+
+def _map_arrays(how: Callable[[Array], Array], tree: Any) -> Any:
+    if isinstance(tree, (list, tuple)):
+        return getattr(tree, "_make", type(tree))(_map_arrays(how, x) for x in tree)
+    return how(tree) if isinstance(tree, Array) else tree
+
+
+def _has_groups(arrays: Sequence[object]) -> bool:
+    return any(getattr(x, "axes", None) for x in arrays if isinstance(x, Array))
+
+
+def _part(compute: Callable[[], Any], place: int) -> Node:
+    return as_array(_flat(compute())[place]).node

@@ -1,0 +1,1 @@
+"""What a model means on other rows than the fitted ones."""

@@ -1,0 +1,234 @@
+"""The row axis: which axes of a model's arguments are rows, and what grows with them.
+
+Shapes are static, so a trace with more rows shows exactly which arrays have the axis, whatever
+their values and wherever the axis lies.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from foerster.engine.graph import Shape
+from foerster.model.columns import Column, raw
+from foerster.model.constants import Constants, Listener, dropping_calls
+from foerster.model.trace import Model, Site, Trace
+
+# Lags leave some columns shorter than others. Lengths within this share are of one set of rows.
+_MOST_LAG = 0.25
+
+
+@dataclass(eq=False)
+class Extent:
+    """Axes of the arguments that change length together, with the whole numbers that count them."""
+
+    length: int
+    change: int
+    axes: dict[str, list[int]] = field(default_factory=dict)
+    longer: Trace | None = None  # with these axes lengthened, if the model can run so
+
+    def is_near(self, length: int) -> bool:
+        return abs(length - self.length) <= _MOST_LAG * max(length, self.length)
+
+
+def shape_beside(new: Any, old: Column) -> Shape:
+    """The shape of new values for a column, of which a single row may lack its axis."""
+    return (1,) * (old.ndim - np.ndim(new)) + np.shape(new)
+
+
+def extents_of(fitted: Model, given: Mapping[str, Any]) -> list[Extent]:
+    """Every axis of every column, sorted into extents. An absent column follows the others."""
+    extents: list[Extent] = []
+    for name, old in sorted(fitted.columns.items(), key=lambda item: given[item[0]] is None):
+        new = None if given[name] is None else shape_beside(given[name], old)
+        for axis, length in enumerate(old.shape if new is None or len(new) == old.ndim else ()):
+            change = None if new is None else new[axis] - length
+            fits = [x for x in extents if change in (None, x.change) and x.is_near(length)]
+            fits.sort(key=lambda x: (abs(x.length - length), not x.change))
+            # Of two axes of one column, only those of a square matrix are the same rows.
+            fits = [x for x in fits if name not in x.axes or (x.change and x.length == length)]
+            if not fits:
+                extents.append(Extent(length, change or 0))
+            extent = (fits or extents[-1:])[0]
+            extent.axes.setdefault(name, []).append(axis)
+            extent.length = max(extent.length, length)
+    for name, old in fitted.leaves.items():
+        for extent in extents if type(old) is int and isinstance(given[name], int) else ():
+            if (old, given[name] - old) == (extent.length, extent.change):
+                extent.axes[name] = []
+    return extents
+
+
+def lengthened(
+    fitted: Model, extents: Sequence[Extent], given: Mapping[str, Any], masks: bool = True
+) -> Model:
+    """The model on its fitted rows and then the given ones.
+
+    Rows that a column lacks are masked or, without `masks`, copies of its first value.
+    """
+    values = {}
+    for name in {name for extent in extents for name in extent.axes}:
+        old, new = fitted.leaves[name], given[name]
+        if not isinstance(old, Column):
+            values[name] = old and old + new
+            continue
+        added = {axis: x.length + x.change for x in extents for axis in x.axes.get(name, ())}
+        shape = tuple(added.get(axis, length) for axis, length in enumerate(old.shape))
+        rows = raw(new).reshape(shape_beside(new, old)) if isinstance(new, Column) else new
+        if np.shape(rows) != shape or not isinstance(new, Column):
+            given_rows, rows = rows, np.ma.masked_all(shape, raw(old).dtype)
+            if not masks:
+                rows = np.full(shape, raw(old).flat[0], raw(old).dtype)
+            if new is not None:
+                rows = rows.astype(np.result_type(rows, np.asarray(given_rows)))
+                rows[_last(shape_beside(new, old))] = given_rows
+        values[name] = _joined(raw(old), rows, list(added))
+    return fitted.replace(values)
+
+
+def _last(shape: Shape) -> tuple[slice, ...]:
+    return tuple(slice(-n, None) if n else slice(0) for n in shape)
+
+
+def _joined(old: np.ndarray, new: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+    """`new` after `old`. Along two axes, the blocks between them repeat the last of `old`."""
+    join = np.ma.concatenate if np.ma.isMA(old) or np.ma.isMA(new) else np.concatenate
+    if len(axes) == 1:
+        return join([old, new.astype(object) if old.dtype == object else new], axes[0])
+    places = np.arange(old.size).reshape(old.shape)
+    places = np.pad(places, [(0, n * (axis in axes)) for axis, n in enumerate(new.shape)], "edge")
+    places[_last(new.shape)].flat = old.size + np.arange(new.size)
+    return join([old.ravel(), new.ravel()])[places]
+
+
+def recorded(trace: Trace, model: Model | None = None) -> Trace:
+    """The same trace, or that of other arguments, made again with a listener and without checks."""
+    constants = trace.listener.constants if trace.listener else None
+    with warnings.catch_warnings(action="ignore"):
+        return (model or trace.model).trace(trace.fitted, Listener(constants), checked=False)
+
+
+def _doubled(fitted: Trace, extent: Extent) -> Trace | None:
+    """The trace with the rows of one extent given twice, so that any subset of them grows too."""
+    values: dict[str, Any] = {}
+    for name, axes in extent.axes.items():
+        old = fitted.model.leaves[name]
+        values[name] = raw(old) if axes else old + extent.length
+        for axis in axes:
+            places = np.arange(old.shape[axis] + extent.length) % old.shape[axis]
+            values[name] = values[name].take(places, axis)
+    try:
+        return recorded(fitted, fitted.model.replace(values))
+    except Exception:  # these rows are ours, so whatever the model raises is no fault of its user
+        return None
+
+
+def family(name: str) -> str:
+    """The "v" of the sites ("v", 0), ("v", 1), ... in a plain loop."""
+    return name.partition("[")[0]
+
+
+def growing(fitted: Trace, longer: Trace) -> set[str]:
+    """The sites and returned values that have the row axis, or that are one to a row."""
+    then, now = _shapes(fitted), _shapes(longer)
+    counts = Counter(map(family, now)) - Counter(map(family, then))
+    return {name for name, shape in then.items() if now.get(name) != shape or counts[family(name)]}
+
+
+def _shapes(trace: Trace) -> dict[str, list[int]]:
+    """The lengths of the axes that no groups label."""
+    items: dict[str, Any] = trace.returned | trace.sites
+    return {
+        name: [n for n, groups in zip(x.shape, x.axes or [None] * len(x.shape)) if groups is None]
+        for name, x in items.items()
+    }
+
+
+def outcome_lengths(trace: Trace) -> set[int]:
+    sites = list(trace.with_role("observed"))
+    counts = Counter(family(site.name) for site in sites).values()
+    return {n for site in sites for n in site.shape} | {n for n in counts if n > 1}
+
+
+def row_extents(fitted: Trace, extents: Sequence[Extent]) -> list[Extent]:
+    """Those that lengthen an outcome or, in a model with no such axis, a returned value.
+
+    An extent that the model cannot run longer counts if it is as long as an outcome.
+    """
+    outcomes, lengths = (
+        {site.name for site in fitted.with_role("observed")},
+        outcome_lengths(fitted),
+    )
+    reach: dict[Extent, set[str]] = {}
+    for extent in extents:
+        extent.longer = _doubled(fitted, extent)
+        reach[extent] = growing(fitted, extent.longer) if extent.longer else set()
+    rows = [x for x in extents if reach[x] & outcomes]
+    unclaimed = lengths - {n for n in lengths for x in rows if x.is_near(n)}
+    fixed = [x for x in extents if x not in rows and any(map(x.is_near, unclaimed))]
+    for extent in fixed:
+        extent.longer = None
+    return rows + fixed or [x for x in extents if reach[x] & fitted.returned.keys()]
+
+
+def totals(fitted: Trace, longer: Sequence[Trace]) -> frozenset[str]:
+    """The outcomes and factors that have no row axis, of these rows or of any others."""
+    grown = {name for trace in longer for name in growing(fitted, trace)}
+    lengths = {len(column) for column in fitted.model.columns.values()} - {1}
+
+    def is_total(site: Site) -> bool:
+        return site.role != "latent" and site.name not in grown and lengths.isdisjoint(site.shape)
+
+    return frozenset(site.name for site in fitted.sites.values() if is_total(site))
+
+
+def constants_of(fitted: Trace, extents: Sequence[Extent], are_same: bool = False) -> Constants:
+    """What keeps its value when the rows of these extents change.
+
+    Where the model cannot run longer, the calls that drop an axis of that length stand in.
+    """
+    assert fitted.listener is not None
+    longer = [x.longer for x in extents if x.longer]
+    listeners = [x.listener for x in longer if x.listener]
+    kept = dropping_calls(fitted.listener, listeners, any if are_same else all)
+    sums = totals(fitted, longer)
+    for extent in (x for x in extents if x.longer is None):
+        sums = frozenset(name for name in sums if family(name) == name)
+        for place, calls in fitted.listener.calls.items():
+            for turn, call in enumerate(calls if place[0] != "getitem" or len(calls) < 2 else ()):
+                before = [n for shape in call.shapes for n in shape]
+                after = [n for x in call.parts for n in x.shape]
+                if any(map(extent.is_near, before)) and not any(map(extent.is_near, after)):
+                    kept[place, turn] = call
+    return Constants(kept, sums)
+
+
+class Continuation:
+    """Traces of a stream's model on more rows, under the constants of its first rows.
+
+    Only summaries of data are kept, since a stream's latents must explain all its rows. A filter
+    also leaves out single rows: it repeats a formula, and refuses one that reads the last row.
+    """
+
+    def __init__(self, first: Trace, keeps_single_rows: bool = True) -> None:
+        self.first, self._keeps_single_rows = first, keeps_single_rows
+        self._constants: dict[frozenset[str], Constants] = {}
+
+    def trace(self, model: Model, checked: bool = True) -> Trace:
+        columns = self.first.model.columns
+        pushed = frozenset(name for name, x in model.columns.items() if len(x) > len(columns[name]))
+        if pushed not in self._constants:
+            first = recorded(self.first)
+            found = constants_of(first, [Extent(0, 0, longer=recorded(first, model))])
+            kept = {
+                (place, turn): call
+                for (place, turn), call in found.kept.items()
+                if call.is_known and (self._keeps_single_rows or place[0] != "getitem")
+            }
+            self._constants[pushed] = found._replace(kept=kept)
+        return model.trace(self.first, Listener(self._constants[pushed]), checked)

@@ -1,0 +1,127 @@
+"""Simulating a whole series where an outcome is written in terms of its own column's earlier rows.
+
+In `observe(Normal(b * y[:-1], 1), y[1:])` the draws must take the place of y. They are found by
+substituting again and again under the same random numbers. Each pass settles at least one more row,
+and a series that forgets its past settles in a number of passes that its length does not affect.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from foerster.engine import graph
+from foerster.engine.graph import Node, apply, rewrite
+from foerster.engine.graph.provenance import source_of
+from foerster.model.rows.reach import is_summary, reach
+
+# The first operand of an operation, from its result and any second operand; then the second.
+_INVERSES: dict[str, tuple[Callable[..., Node], ...]] = {
+    "add": (lambda y, b: y - b, lambda y, a: y - a),
+    "subtract": (lambda y, b: y + b, lambda y, a: a - y),
+    "multiply": (lambda y, b: y / b, lambda y, a: y / a),
+    "divide": (lambda y, b: y * b, lambda y, a: a / y),
+    "negative": (lambda y: -y,),
+    "sqrt": (lambda y: y * y,),
+    "log": (lambda y: apply("exp", y),),
+    "log1p": (lambda y: apply("expm1", y),),
+    "scaled_log": (lambda y, factor, low: apply("exp", y / factor),),
+}
+
+
+def columns_behind(node: Node) -> list[Node]:
+    return [x for x in graph.order([node], is_summary) if x.op == "data" and x.shape]
+
+
+def reads_own_columns(data: Mapping[str, Node], draws: Mapping[str, Node]) -> bool:
+    """Whether any draw reads a column that is also observed."""
+    observed = columns_behind(graph.pack(list(data.values())))
+    return not set(observed).isdisjoint(graph.order(draws.values(), is_summary))
+
+
+def lagged_columns(data: Mapping[str, Node], draws: Mapping[str, Node]) -> dict[Node, list[str]]:
+    """The observed columns whose earlier rows some outcome reads, with the sites that observe them.
+
+    `data` and `draws` hold each outcome's data and its formula for a draw.
+    """
+    observers: dict[Node, list[str]] = defaultdict(list)
+    for name, node in data.items():
+        for column in columns_behind(node):
+            observers[column].append(name)
+    read, found = set(graph.order(draws.values(), is_summary)), {}
+    for column, names in observers.items():
+        if column not in read:
+            continue
+        own = reach([graph.pack([data[name] for name in names])], column)[0]
+        ours = graph.pack([draws[name] for name in names])
+        (last,), (first,) = reach([ours], column), reach([ours], column, -1)
+        reads = last > -np.inf
+        if reads.any() and (last < own)[reads].all():
+            found[column] = names
+        elif ((last != own) | (-first != own))[reads].any():
+            raise ValueError(
+                f"Site {names[0]!r} reads other rows of its own column {column.attr.name}, and not "
+                "only earlier ones, so it gives no way to draw them all. For a series, write it "
+                "with fo.scan, and carry what fo.observe returns in the state."
+            )
+        elif not reads.any() and _is_read_earlier(column, own, draws):
+            found[column] = names
+    return found
+
+
+def _is_read_earlier(column: Node, own: np.ndarray, draws: Mapping[str, Node]) -> bool:
+    """Whether another outcome with as many rows reads only earlier ones, as in a vector AR."""
+    alike = [x for x in draws.values() if x.size == len(own)]
+    return any(x.max() > -np.inf and (x.ravel() < own).all() for x in reach(alike, column))
+
+
+def written_back(
+    column: Node, data: Node, drawn: Node, places: np.ndarray
+) -> tuple[Node, np.ndarray]:
+    """Values of a column, and their places in it, that make `data` equal `drawn` at `places`."""
+    drawn = _elements(drawn, places)
+    while data is not column:
+        data, places = source_of(data, places)
+        if data.op == "observed" or data is column:
+            data = (data.args or [data])[0]
+            continue
+        lasts = [x.ravel()[places % x.size].sum() for x in reach(data.args, column)]
+        which = int(np.argmax(lasts))
+        if which >= len(_INVERSES.get(data.op, ())):
+            raise ValueError(
+                f"The model reads earlier rows of {column.attr.name}, and observes a "
+                "function of it that cannot be undone. Pass the observed values as the argument, "
+                "or use fo.scan and carry what fo.observe returns in the state."
+            )
+        others = [_elements(x, places) for k, x in enumerate(data.args) if k != which]
+        drawn = _INVERSES[data.op][which](drawn, *others)
+        data = data.args[which]
+    return drawn, places
+
+
+def updated(column: Node, parts: list[tuple[Node, np.ndarray]]) -> Node:
+    """The column with these values at these places."""
+    order, places = np.arange(column.size), np.concatenate([at for _, at in parts])
+    order[places] = column.size + np.arange(len(places))
+    whole = graph.pack([column, *(values for values, _ in parts)])
+    return graph.reshape(_elements(whole, order), column.shape)
+
+
+def _elements(x: Node, places: np.ndarray) -> Node:
+    return graph.rearrange(x, lambda at: at.ravel()[places % x.size])
+
+
+def repeated(updates: Mapping[Node, Node], starts: Mapping[Node, Node], passes: int) -> list[Node]:
+    """The columns after so many passes of `updates`, from `starts`."""
+    states = {column: graph.placeholder(column.shape) for column in updates}
+    following = substituted(list(updates.values()), states)
+    histories = rewrite.recur({states[x]: starts[x] for x in updates}, following, {}, passes)
+    return [graph.rearrange(history, lambda at: at[..., -1]) for history in histories]
+
+
+def substituted(outputs: list[Node], columns: Mapping[Node, Node]) -> list[Node]:
+    """The outputs on other values of these columns, under the fitted summaries."""
+    kept = {x: x for x in graph.order(outputs, is_summary) if is_summary(x)}
+    return rewrite.substitute(outputs, kept | dict(columns))
