@@ -250,25 +250,6 @@ def test_a_model_may_fill_gaps_itself():
     assert "y" in observing(mean, with_gap(X, np.nan)).trace().sites
 
 
-def test_summaries_keep_their_fitted_values_but_rows_and_windows_do_not():
-    def body(a, v, x, m):
-        return {
-            "all": x[1:].mean(),
-            "column": m[:, 1].max(),
-            "window": x[:2].sum(),
-            "row": m[0].sum(),
-        }
-
-    matrix = np.column_stack([X, Y])
-    found = using(body, Y + 1, matrix + 1).trace(using(body, Y, matrix).trace()).returned
-    assert {name: float(x) for name, x in found.items()} == {
-        "all": 2,
-        "column": 4,
-        "window": 6,
-        "row": 3,
-    }
-
-
 def scanning(step, rows):
     return using(lambda a, v, rows: fo.scan(lambda s, row: step(s, v, row) * 0 + s, a, rows), rows)
 

@@ -151,6 +151,7 @@ def carry_over(x):
     [
         (lambda x: np.arange(len(x)), None),
         (np.cumsum, None),
+        (lambda x: np.stack([x[max(i - 2, 0) : i + 1].mean() for i in range(len(x))]), None),
         (lambda x: np.diff(x, prepend=x[0]), None),
         (lambda x: np.convolve(x, [1, 0.5, 0.25])[: len(x)], None),
         (carry_over, lambda x: np.convolve(x, 0.5 ** np.arange(len(x)))[: len(x)]),
