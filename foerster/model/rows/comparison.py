@@ -120,7 +120,9 @@ def _laws(new: NewRows, draws: np.ndarray) -> Laws:
     values = iter(np.split(flat, np.cumsum([x.size for x in nodes])))
     stacks: dict[str, list[list[np.ndarray]]] = defaultdict(list)
     for name in (name for name in arrays if name not in totals):
-        stacks[family(name)].append([next(values).reshape(*x.shape, len(chosen)) for x in arrays[name]])
+        stacks[family(name)].append(
+            [next(values).reshape(*x.shape, len(chosen)) for x in arrays[name]]
+        )
     return {
         name: [np.stack(np.broadcast_arrays(*x)) for x in zip(*stack)]
         if name not in arrays
