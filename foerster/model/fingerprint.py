@@ -21,9 +21,9 @@ from foerster.engine.array.traced import Array, as_array
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, rewrite
 from foerster.model.data import Labels
-from foerster.model.joint import Joint
+from foerster.model.interpret import Interpreter, Policy, Record, conditioned, interpret
+from foerster.model.joint import Joint, latent_row
 from foerster.model.trace import Site, Trace
-from foerster.model.unfold import Unfolding
 
 Fingerprint = dict[str, Any]
 POINTS = 2
@@ -147,10 +147,8 @@ def other_data(key: str, stored: dict[str, Any], raw: np.ndarray) -> list[str]:
 # Formulas
 
 
-def _score(at: Unfolding, site: Site, x: Array | None) -> dict[str, Any]:
-    """A site's log density and, for a latent, its limits."""
-    if x is None:
-        return at.condition(site)
+def _score(site: Site, at: Interpreter, x: Array) -> Record:
+    """A latent's log density at x, and its limits."""
     d = at(site.dist)
     record = {"value": x, **at.score(d, x, inside=True)}
     for place, limit in enumerate(map(as_array, d.support.limits())):
@@ -167,21 +165,20 @@ class Formulas:
         self,
         trace: Trace,
         latents: Iterable[str],
-        score: Callable[[Unfolding, Site, Array | None], dict[str, Any]] = _score,
+        score: Callable[[Site, Interpreter, Array], Record] = _score,
+        outcomes: Policy = conditioned,
     ) -> None:
-        shapes = {name: trace.sites[name].shape for name in latents}
-        self.row = graph.placeholder((sum(map(math.prod, shapes.values())),))
-        given = dict(zip(shapes, graph.split(self.row, shapes.values())))
+        self.row, given = latent_row(trace.sites[name] for name in latents)
 
-        def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-            return score(at, site, at.this_step(given[site.name]) if site.name in given else None)
+        def scored(site: Site, at: Interpreter) -> Record:
+            return score(site, at, at.this_step(given[site.name]))
 
-        at = Unfolding(choose)
+        at = interpret(trace, latents=scored, outcomes=outcomes)
         self.nodes = {
             f"density of site {site.name!r}": graph.pack(
                 [x for key, x in record.items() if key not in ("value", "guard")]
             )
-            for site, record in at.run(trace.items).items()
+            for site, record in at.records.items()
         } | {f"formula of {n!r}": graph.pack([at(x).node]) for n, x in trace.returned.items()}
 
     def at(self, points: np.ndarray, nodes: list[Node] | None = None) -> dict[str, np.ndarray]:

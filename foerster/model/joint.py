@@ -5,34 +5,61 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterable, Mapping
+from functools import cached_property, partial
 
 import numpy as np
 
 from foerster.engine import graph
 from foerster.engine.array.functions import broadcast_to
 from foerster.engine.array.traced import Array, as_array
-from foerster.engine.compile import sums
-from foerster.engine.compile.tape import lower
+from foerster.engine.compile.tape import lower, total
 from foerster.engine.graph import Node
 from foerster.engine.graph.gradient import gradient
 from foerster.engine.vm.machine import Tape
+from foerster.model.interpret import (
+    Interpreter,
+    Policy,
+    Record,
+    conditioned,
+    fixed,
+    interpret,
+    observed,
+    parts,
+)
 from foerster.model.trace import Site, Trace
-from foerster.model.unfold import Unfolding, parts
 
 LIKELIHOOD = ("observed", "factor")
-ValueOf = Callable[[Site, Unfolding], Array | None]
+_PRIOR = ("log_density", "jacobian", "guard")
 
 
-def given_data(site: Site, at: Unfolding) -> dict[str, Any]:
-    """The choice at an outcome or a factor whose density is not wanted."""
-    return {} if site.role == "factor" else {"value": at(site.value)}
+def latent_row(sites: Iterable[Site]) -> tuple[Node, dict[str, Node]]:
+    """A placeholder for these sites' values end to end, and each one's part of it by name."""
+    shapes = {site.name: site.shape for site in sites}
+    row = graph.placeholder((sum(map(math.prod, shapes.values())),))
+    return row, dict(zip(shapes, graph.split(row, shapes.values())))
 
 
-def _init(site: Site, at: Unfolding) -> Array | None:
-    return None if site.init is None else at(site.init)
+def _init(site: Site, at: Interpreter) -> Record:
+    return {} if site.init is None else {"value": at(site.init)}
+
+
+def _drawn(site: Site, at: Interpreter) -> Record:
+    """A draw from the latent's proposal, or else from its prior."""
+    d = at(site.proposal or site.dist)
+    if not d.proper:
+        raise ValueError(
+            f"Site {site.name!r} has an improper prior, so SMC has nothing to start from "
+            "and the evidence is undefined. Give it a proper prior or, in a block, `draw`."
+        )
+    return {"value": d.draw(at.random, site.result.shape)}
+
+
+def _init_or_drawn(site: Site, at: Interpreter) -> Record:
+    if site.init is None and (site.proposal or site.dist).proper:
+        with contextlib.suppress(TypeError):  # it has no draw method
+            return _drawn(site, at)
+    return _init(site, at)
 
 
 class Joint:
@@ -51,20 +78,30 @@ class Joint:
             )
         self.theta = theta or graph.placeholder((self.dimension,))
         self.free = dict(zip(self.latents, graph.split(self.theta, shapes)))
-        self.unfolding = Unfolding(self._choose)
-        self.records = self.unfolding.run(trace.items)
+        self.at = interpret(trace, latents=self._constrained, outcomes=conditioned)
+        self.records = self.at.records
 
-    def _choose(self, site: Site, at: Unfolding) -> dict[str, Any]:
-        if site.role != "latent":
-            return at.condition(site)
+    def _constrained(self, site: Site, at: Interpreter, proposed: bool = False) -> Record:
+        """The latent's value at θ, the map's log Jacobian, and its prior or proposal density."""
         d = at(site.dist)
         value, jacobian = d.support.constrain(at.this_step(self.free[site]))
-        return {"value": value, "jacobian": jacobian, **at.score(d, value, inside=True)}
+        proposal = at(site.proposal) if proposed and site.proposal else None
+        score = at.score(proposal or d, value, inside=proposal is None)
+        return {"value": value, "jacobian": jacobian, **score}
 
     @property
     def prior(self) -> list[Node]:
         """Arrays that sum to the log prior density of θ."""
-        return parts(self.records, ("latent",), "log_density", "jacobian", "guard")
+        return parts(self.records, ("latent",), *_PRIOR)
+
+    @property
+    def proposal(self) -> list[Node]:
+        """Arrays that sum to the log density of `draw_tape`'s θ: the prior, with any proposals."""
+        if all(site.proposal is None for site in self.latents):
+            return self.prior
+        proposed = partial(self._constrained, proposed=True)
+        records = interpret(self.trace, latents=proposed, outcomes=observed).records
+        return parts(records, ("latent",), *_PRIOR)
 
     @property
     def likelihood(self) -> list[Node]:
@@ -75,7 +112,7 @@ class Joint:
     def values(self) -> dict[str, Array]:
         """The latents in natural coordinates, and then the returned values."""
         latents = {s.name: Array(self.records[s]["value"], "f", s.axes) for s in self.latents}
-        return latents | {name: self.unfolding(x) for name, x in self.trace.returned.items()}
+        return latents | {name: self.at(x) for name, x in self.trace.returned.items()}
 
     def spans(self) -> list[slice]:
         """Where each latent lies in θ."""
@@ -83,56 +120,64 @@ class Joint:
         return list(map(slice, [0, *ends], ends))
 
     def values_tape(self) -> Tape:
+        """From θ to all of `values`, end to end."""
         nodes = [x.node for x in self.values.values()]
         return lower(
             self.theta, self.theta if nodes == [*self.free.values()] else graph.pack(nodes)
         )
 
     @graph.building()
-    def density_tape(self, with_gradient: bool) -> Tape:
-        """From θ to its gradient, if asked for, and last its log density up to a constant."""
-        log_density, _ = sums.total(self.prior + self.likelihood)
+    def density_tape(
+        self, with_gradient: bool, *, jacobian: bool = True, constant: bool = False
+    ) -> Tape:
+        """From θ to its gradient, if asked for, and last its log density.
+
+        Without `jacobian` it is the density of the natural values. Samplers need no `constant`.
+        """
+        prior = self.prior if jacobian else parts(self.records, ("latent",), "log_density", "guard")
+        log_density, known = total(prior + self.likelihood)
         slopes = gradient(log_density, [self.theta]) if with_gradient else []
-        return lower(self.theta, graph.pack([*slopes, log_density]))
+        return lower(
+            self.theta, graph.pack([*slopes, log_density + known if constant else log_density])
+        )
 
-    def theta_tape(self, value_of: ValueOf, source: Node) -> Tape:
-        """From `source` to the θ at which each latent has the value that `value_of` gives it.
+    def _theta_tape(self, policy: Policy, source: Node, spread: bool = True) -> Tape:
+        """From `source` to the θ at which each latent has the value that `policy` gives it.
 
-        Where that is None, the latent keeps its part of `self.theta`. A discrete k is spread at
-        random up to k + 1.
+        A latent that gets none keeps its part of `self.theta`. A discrete k stands for the stretch
+        up to k + 1, and is `spread` over that at random, or else put in its middle.
         """
 
-        def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-            if site.role != "latent":
-                return given_data(site, at)
+        def unconstrained(site: Site, at: Interpreter) -> Record:
             support, shape = at(site.dist).support, site.result.shape
-            if (chosen := value_of(site, at)) is None:
+            if (chosen := policy(site, at).get("value")) is None:
                 free = at.this_step(self.free[site])
                 return {"value": support.constrain(free)[0], "free": free}
-            value = broadcast_to(as_array(chosen), shape)
-            spread = value + at.random.uniform(shape) if support.discrete else value
-            return {"value": value, "free": support.unconstrain(spread)}
+            value = point = broadcast_to(as_array(chosen), shape)
+            if support.discrete:
+                point = value + (at.random.uniform(shape) if spread else 0.5)
+            return {"value": value, "free": support.unconstrain(point)}
 
-        records = Unfolding(choose).run(self.trace.items)
+        records = interpret(self.trace, latents=unconstrained, outcomes=observed).records
         return lower(source, graph.pack(parts(records, ("latent",), "free")))
 
+    def inverse_tape(self, row: Node, latents: Mapping[str, Node], spread: bool = True) -> Tape:
+        """From a `row` that holds the `latents` in natural coordinates to their θ."""
+        return self._theta_tape(fixed(latents), row, spread)
+
     def init_tape(self) -> Tape | None:
-        """From a random θ to the same θ with each `init` put in its place."""
+        """From a random θ to the same θ with each `init` put in its place, if there is any."""
         if all(site.init is None for site in self.latents):
             return None
-        return self.theta_tape(_init, self.theta)
+        return self._theta_tape(_init, self.theta)
 
     def prior_tape(self) -> Tape:
         """From a random θ to a draw of the prior. A latent that cannot be drawn keeps its place."""
+        return self._theta_tape(_init_or_drawn, self.theta)
 
-        def value_of(site: Site, at: Unfolding) -> Array | None:
-            d = at(site.proposal or site.dist)
-            if site.init is None and d.proper:
-                with contextlib.suppress(TypeError):  # it has no draw method
-                    return d.draw(at.random, site.result.shape)
-            return _init(site, at)
-
-        return self.theta_tape(value_of, self.theta)
+    def draw_tape(self) -> Tape:
+        """From nothing to a θ drawn from the density `proposal`."""
+        return self._theta_tape(_drawn, graph.placeholder((0,)))
 
     def explain(self, thetas: np.ndarray, with_gradient: bool) -> str:
         """Why the density is finite at none of these points: the site that fails most often."""
@@ -140,7 +185,7 @@ class Joint:
         for site, record in self.records.items():
             terms = lower(self.theta, record["log_density"]).map(thetas)
             where = f"site {site.name!r}"
-            d = self.unfolding(site.dist) if site.dist is not None and not site.steps else None
+            d = self.at(site.dist) if site.dist is not None and not site.steps else None
             for subject, x, support in d.requirements() if d else ():
                 valid = lower(self.theta, support.contains(x).node).map(thetas)
                 faults.append(

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -17,9 +16,9 @@ from foerster.engine import graph
 from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node, Shape, rewrite
 from foerster.model.fingerprint import scattered
+from foerster.model.interpret import Interpreter, Record, observed
 from foerster.model.series import Series, step_reads, used_rows
 from foerster.model.trace import Scan, Site
-from foerster.model.unfold import Unfolding
 
 Named = dict[str, np.ndarray]
 _STEPS = 16  # more than most lags, and too few for chaos to magnify rounding past the tolerance
@@ -37,16 +36,14 @@ def signatures(series: Series) -> Named:
     """An array (element, step) for each carried value. A path is flat once its scan is over."""
     rows: dict[Node, Node] = {}
 
-    def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-        if site.role != "latent":
-            return {"value": at(site.value)} if site.role == "observed" else {}
+    def made_up(site: Site, at: Interpreter) -> Record:
         if not site.steps:
             return {}
         step = graph.placeholder(site.shape[1:])
         rows[step] = _made_up(site, (*step.shape, _STEPS))
         return {"value": at.this_step(step)}
 
-    at, ends, paths = Unfolding(choose, series.last_states), dict[Node, Node](), {}
+    at, ends, paths = Interpreter(made_up, observed, series.last_states), dict[Node, Node](), {}
     for item in series.trace.items[: series.trace.items.index(series.scans[-1]) + 1]:
         if not isinstance(item, Scan):
             at.run([item])

@@ -12,11 +12,11 @@ from foerster.engine.array.traced import Array
 from foerster.engine.graph import Node, rewrite
 from foerster.model.columns import bind_rows
 from foerster.model.data import bind
+from foerster.model.interpret import Interpreter, Record, fixed, interpret, observed
 from foerster.model.rows.feed import Feed, sources
 from foerster.model.rows.relation import following_rows
 from foerster.model.series import CannotRepeat, Series, used_rows
 from foerster.model.trace import Scan, Site
-from foerster.model.unfold import Unfolding
 from foerster.options import choose_seed, require_count
 from foerster.posterior.pointwise import fitted_latents, holds_all_latents
 from foerster.posterior.predict import Draws, draw_site, predict_rows, run_draws
@@ -34,16 +34,7 @@ def present(post: Any, series: Series) -> tuple[np.ndarray, Node, dict[Node, Nod
         row = graph.placeholder(table.shape[1:])
         return table[None], row, dict(zip(nodes, graph.split(row, [x.shape for x in nodes])))
     row, latents = fitted_latents(post, series.trace)
-
-    def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-        if site.role == "factor":
-            return {}
-        return {
-            "value": at.this_step(latents[site.name]) if site.role == "latent" else at(site.value)
-        }
-
-    at = Unfolding(choose)
-    at.run(series.trace.items)
+    at = interpret(series.trace, latents=fixed(latents), outcomes=observed)
     ends = {
         state: graph.rearrange(at.node(history), lambda places: np.take(places, -1, -1))
         for scan in series.scans
@@ -52,7 +43,11 @@ def present(post: Any, series: Series) -> tuple[np.ndarray, Node, dict[Node, Nod
     return post.table, row, {x: ends.get(x) or at.node(x) for x in nodes}
 
 
-def _simulate(scan: Scan, site: Site, at: Unfolding) -> dict[str, Any]:
+def _simulator(scan: Scan, given: dict[Node, Node] | None = None) -> Interpreter:
+    return Interpreter(partial(_simulate, scan), partial(_simulate, scan), given)
+
+
+def _simulate(scan: Scan, site: Site, at: Interpreter) -> Record:
     if site.role == "factor":
         raise ValueError(
             f"Cannot forecast through the factor {site.name!r}, which gives no way to draw. "
@@ -70,13 +65,13 @@ def _future(post: Any, series: Series, steps: int, given: dict[str, Any]) -> Sca
     """The last scan on future rows. A row that is an outcome's lag becomes part of its state."""
     scan = series.scans[-1]
     future = Scan({x: x for x in scan.starts}, {}, steps, scan.items, list(scan.following))
-    at = Unfolding(partial(_simulate, scan))
+    at = _simulator(scan)
     records = at.run(scan.items)
     needed = used_rows(
         scan, [*(x["value"] for x in records.values()), *map(at.node, scan.following)]
     )
-    observed = {site: site.value.node for site in records if site.value is not None}
-    outcomes = {n for row in used_rows(scan, observed.values()) for n in sources(scan.rows[row])}
+    data = {site: site.value.node for site in records if site.value is not None}
+    outcomes = {n for row in used_rows(scan, data.values()) for n in sources(scan.rows[row])}
     new, columns = dict(given), series.trace.model.columns
     if not needed:
         return future
@@ -93,7 +88,7 @@ def _future(post: Any, series: Series, steps: int, given: dict[str, Any]) -> Sca
         if outcomes.isdisjoint(names):
             future.rows[row] = graph.constant(values)
         else:
-            outcome, lag = _repeated_outcome(feed, row, observed)
+            outcome, lag = _repeated_outcome(feed, row, data)
             values = values[:lag]
             queue = [row, *(graph.placeholder(row.shape) for _ in values[1:])]
             future.starts |= dict(zip(queue, map(graph.constant, values)))
@@ -103,9 +98,9 @@ def _future(post: Any, series: Series, steps: int, given: dict[str, Any]) -> Sca
     return future
 
 
-def _repeated_outcome(feed: Feed, row: Node, observed: dict[Site, Node]) -> tuple[Site, int]:
+def _repeated_outcome(feed: Feed, row: Node, data: dict[Site, Node]) -> tuple[Site, int]:
     """The outcome that a row repeats, and how many steps later."""
-    for site, outcome in observed.items():
+    for site, outcome in data.items():
         if lag := feed.lag(row, outcome):
             return site, lag
     names = feed.sources(row)
@@ -147,6 +142,6 @@ def _continue_scan(post: Any, series: Series, steps: int, seed: int, rows: dict[
     given = {node: x for node, x in values.items() if node not in scan.starts}
     ends = series.last_states  # the step may read where an earlier scan ended
     given |= dict(zip(ends, rewrite.substitute(list(ends.values()), dict(given))))
-    records = Unfolding(partial(_simulate, scan), given).run([future])
+    records = _simulator(scan, given).run([future])
     arrays = {site.name: Array(x["value"], "f", site.axes) for site, x in records.items()}
     return run_draws(row, arrays, table, seed, "forecast")

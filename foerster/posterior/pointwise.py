@@ -15,8 +15,8 @@ from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node
 from foerster.engine.native.memory import require_memory
 from foerster.engine.vm.machine import Machine, Tape
-from foerster.model.trace import Site, Trace
-from foerster.model.unfold import Unfolding
+from foerster.model.interpret import conditioned, fixed, interpret
+from foerster.model.trace import Trace
 from foerster.options import cores
 
 _CHUNK = 1 << 22  # numbers held at once
@@ -80,13 +80,7 @@ class Pointwise:
         self.row, latents = fitted_latents(post, trace)
         self.size = post.chains, post.draws
         self.draws = post.table.reshape(post.chains * post.draws, -1)
-
-        def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-            if site.role == "latent":
-                return {"value": at.this_step(latents[site.name])}
-            return at.condition(site)
-
-        records = Unfolding(choose).run(trace.items)
+        records = interpret(trace, latents=fixed(latents), outcomes=conditioned).records
         able = {s.name: r for s, r in records.items() if s.role == "observed" or "pointwise" in r}
         asked = [names] if isinstance(names, str) else list(names or ())
         if (names is None and not able) or not able.keys() >= set(asked):

@@ -18,13 +18,19 @@ from foerster.engine.array.ufuncs import where
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, rewrite
 from foerster.engine.numeric.random import stream_key
+from foerster.model.interpret import (
+    Interpreter,
+    Record,
+    conditioned,
+    interpret,
+    observed,
+)
 from foerster.model.rows import feedback
-from foerster.model.rows.new_rows import NewRows
+from foerster.model.rows.new_rows import NewRows, filled
 from foerster.model.rows.reach import is_summary, reach
 from foerster.model.rows.relation import new_rows, own_rows
 from foerster.model.series import reads
 from foerster.model.trace import Scan, Site, Trace, as_model, site_name
-from foerster.model.unfold import Unfolding
 from foerster.options import choose_seed, require_count
 from foerster.posterior.pointwise import fitted_latents, map_draws
 from foerster.posterior.verdict import InferenceWarning
@@ -54,7 +60,7 @@ class Draws(dict[str, np.ndarray]):
         raise KeyError(f"There are no draws of {name!r}, only of {', '.join(list(self)[:20])}.")
 
 
-def draw_site(site: Site, at: Unfolding) -> Array:
+def draw_site(site: Site, at: Interpreter) -> Array:
     """A fresh value of a latent or an outcome, which is NaN where a parameter is invalid."""
     d, shape = at(site.dist), site.result.shape
     if not d.proper:
@@ -181,8 +187,13 @@ class _Simulation:
         self._seen = _observed(new, latents) if new.continues else {}
         self._own_rows = {x for item in new.trace.items for x in _rows_only_observed(item)}
         self._is_new: dict[str, np.ndarray] = {}
-        self._at = Unfolding(self._choose, new.borrowed(latents))
-        records = self._at.run(new.trace.items)
+        self._at = interpret(
+            new.trace,
+            latents=self._kept_or_drawn,
+            outcomes=self._outcome,
+            given=new.borrowed(latents),
+        )
+        records = self._at.records
         self._factors = {site: x["terms"] for site, x in records.items() if "terms" in x}
         self._draws = {site: x["draw"] for site, x in records.items() if "draw" in x}
         self._data = {site.name: x["data"] for site, x in records.items() if "data" in x}
@@ -190,9 +201,12 @@ class _Simulation:
         self._outcomes = {s.name: x for s, x in self._draws.items() if s.role == "observed"}
         self.reads_own_columns = feedback.reads_own_columns(self._data, self._outcomes)
 
-    def _choose(self, site: Site, at: Unfolding) -> dict[str, Any]:
+    def _outcome(self, site: Site, at: Interpreter) -> Record:
         if site.role == "factor":
-            return {"terms": at(site.value)}
+            return {"terms": conditioned(site, at)["log_density"]}
+        return self._kept_or_drawn(site, at)
+
+    def _kept_or_drawn(self, site: Site, at: Interpreter) -> Record:
         known = (self._latents if site.role == "latent" else self._seen).get(site.name)
         places = self.new.places(site)
         is_kept = (places >= 0) & (known is not None)
@@ -252,11 +266,13 @@ def _observed(new: NewRows, latents: Mapping[str, Node]) -> dict[str, Node]:
     """The data of each fitted outcome, as a constant."""
     fitted = NewRows(new.lender, new.fitted, new.lender)
 
-    def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-        data = {"data": at(site.value)} if site.role == "observed" else {}
-        return data | fitted.choose_fitted(latents, site, at)
+    def with_data(site: Site, at: Interpreter) -> Record:
+        data = {"data": observed(site, at)["value"]} if site.role == "observed" else {}
+        return data | filled(site, at)
 
-    records = Unfolding(choose).run(new.lender.items).items()
+    records = interpret(
+        new.lender, latents=fitted.as_fitted(latents), outcomes=with_data
+    ).records.items()
     data = {site.name: x["data"] for site, x in records if "data" in x and x["data"].known}
     totals = new.trace.listener.constants.totals if new.trace.listener else ()
     return {name: graph.constant(value(x)) for name, x in data.items() if name not in totals}
@@ -269,11 +285,11 @@ def _rows_only_observed(item: Site | Scan) -> set[Node]:
     sites = [x for x in item.items if isinstance(x, Site) and x.role == "observed"]
     others = [x for x in item.items if x not in sites]
     read = [*reads(others), *reads(Site(x.name, x.role, x.result, x.dist) for x in sites)]
-    observed = {x.value.node for x in sites if x.value is not None}
-    return (observed & item.rows.keys()) - set(graph.order(read))
+    data = {x.value.node for x in sites if x.value is not None}
+    return (data & item.rows.keys()) - set(graph.order(read))
 
 
-def _rest_given(site: Site, at: Unfolding, given: Array, is_kept: np.ndarray) -> Array | None:
+def _rest_given(site: Site, at: Interpreter, given: Array, is_kept: np.ndarray) -> Array | None:
     """A draw of a vector whose first elements are given, or None if each is all or none given."""
     counts = is_kept.reshape(-1, math.prod(site.dist.event_shape)).sum(1)
     count = int(counts.max())

@@ -14,8 +14,8 @@ import numpy as np
 from foerster.engine.array.traced import tracing
 from foerster.engine.compile import sums
 from foerster.engine.compile.tape import lower
+from foerster.model.interpret import Interpreter, Record, fixed, interpret, observed
 from foerster.model.trace import Site
-from foerster.model.unfold import Unfolding
 from foerster.posterior import diagnostics
 from foerster.posterior.pointwise import fitted_latents, holds_all_latents
 
@@ -126,25 +126,25 @@ def rounding(post: Any) -> list[str]:
     if not holds_all_latents(post):
         return []
     with tracing():
-        observed = post.trace.with_role("observed")
-        suspects = {site for site in observed if site.dist.rounding_hazard(site.value)}
+        outcomes = post.trace.with_role("observed")
+        suspects = {site for site in outcomes if site.dist.rounding_hazard(site.value)}
     if not suspects:
         return []
     row, latents = fitted_latents(post, post.trace)
     words = {}
 
-    def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-        if site.role == "latent":
-            return {"value": at.this_step(latents[site.name])}
-        hazard = at(site.dist).rounding_hazard(at(site.value)) if site in suspects else None
-        ruined, words[site] = hazard or (0.0, "")
-        return {"value": at(site.value), "ruined": ruined}
+    def with_hazard(site: Site, at: Interpreter) -> Record:
+        record = observed(site, at)
+        if site in suspects and (hazard := at(site.dist).rounding_hazard(record["value"])):
+            record["ruined"], words[site] = hazard
+        return record
 
-    records, last = Unfolding(choose).run(post.trace.items), post.table[:, -1]
+    records = interpret(post.trace, latents=fixed(latents), outcomes=with_hazard).records
+    last = post.table[:, -1]
     return [
         f"At site {site.name!r}, {words[site]}."
         for site, record in records.items()
-        if site in suspects and lower(row, sums.total([record["ruined"]])[0]).map(last).any()
+        if site in words and lower(row, sums.total([record["ruined"]])[0]).map(last).any()
     ]
 
 

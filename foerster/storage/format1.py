@@ -29,10 +29,10 @@ from foerster.inference.particles.filter.run import Particles, concentration, va
 from foerster.inference.particles.filter.stages import Stage
 from foerster.model import fingerprint as today
 from foerster.model.fingerprint import Fingerprint, Formulas
+from foerster.model.interpret import Interpreter, conditioned, observed
 from foerster.model.rows.feed import Feed, Rows, sources
 from foerster.model.series import Series, reads, step_reads, used_rows
 from foerster.model.trace import Site, Trace, data_behind
-from foerster.model.unfold import Unfolding
 from foerster.storage.netcdf import Record, label_of, verify
 
 if TYPE_CHECKING:
@@ -121,18 +121,18 @@ def made(stored: Fingerprint) -> bool:
     return "digests" in stored
 
 
-def _score(at: Unfolding, site: Site, x: Array | None, rounded: bool) -> dict[str, Any]:
+def _score(site: Site, at: Interpreter, x: Array | None = None, *, rounded: bool) -> dict[str, Any]:
     """A site's numbers. A `rounded` chance near 1 loses its last digits, as it did then."""
 
     def score(d: Any) -> dict[str, Any]:
         if x is None:
-            outcome = at(site.value)
+            outcome = observed(site, at)["value"]
             return {"value": outcome, **at.score(d, outcome, gaps=site.has_gaps)}
         limits = {f"limit {i}": as_array(limit) for i, limit in enumerate(d.support.limits())}
         return {"value": x, **at.score(d, x, inside=True), **limits}
 
-    if site.role == "factor" or (x is None and site.value is None):
-        return at.condition(site)
+    if site.role == "factor":
+        return conditioned(site, at)
     record = score(d := at(site.dist))
     if rounded and isinstance(p := vars(d).get("p"), Array) and not d.support.event_ndim:
         with suppress(ValueError):  # unless there is one p for each outcome, it is no such chance
@@ -173,7 +173,8 @@ def _changed(stored: Fingerprint, trace: Trace, data_moved: bool) -> list[str]:
     tolerance = _TOLERANCE_OF_DATA if data_moved else today.TOLERANCE
     keys = list(stored["readings"])
     for rounded in ("nothing", "p", "tails"):
-        formulas = Formulas(trace, latents, partial(_score, rounded=rounded == "p"))
+        score = partial(_score, rounded=rounded == "p")
+        formulas = Formulas(trace, latents, score, score)
         nodes = [formulas.nodes[key] for key in keys]
         formulas.nodes = dict(
             zip(keys, map(_with_rounded_tails, nodes) if rounded == "tails" else nodes)

@@ -7,9 +7,7 @@ changes the law of the fitted rows, a value has left the trace.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 
@@ -20,15 +18,16 @@ from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node
 from foerster.engine.graph.provenance import source_of
 from foerster.model.data import Labels
+from foerster.model.interpret import Interpreter, Record, interpret, parameters
+from foerster.model.joint import latent_row
 from foerster.model.rows.axes import (
     family,
     growing,
 )
-from foerster.model.rows.new_rows import NewRows
+from foerster.model.rows.new_rows import NewRows, filled
 from foerster.model.rows.reach import is_summary
 from foerster.model.series import reads
 from foerster.model.trace import Site, Trace
-from foerster.model.unfold import Unfolding
 
 CHOICES = (
     'Say how these rows stand to the fitted ones: rows="after" them, the "same" rows with other '
@@ -98,19 +97,20 @@ def _laws(new: NewRows, draws: np.ndarray) -> Laws:
     The sites of a plain loop are stacked along a first axis. Totals are left out, and so are axes
     of groups, which are no rows.
     """
-    sites = list(new.fitted.with_role("latent"))
-    row = graph.placeholder((sum(math.prod(site.shape) for site in sites),))
-    latents = {s.name: x for s, x in zip(sites, graph.split(row, [s.shape for s in sites]))}
+    row, latents = latent_row(new.fitted.with_role("latent"))
 
-    def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-        needs = at(site.dist).requirements() if site.role == "observed" else ()
-        found = {str(k): need.value for k, need in enumerate(needs)}
-        return found | new.choose_fitted(latents, site, at)
+    def with_parameters(site: Site, at: Interpreter) -> Record:
+        return parameters(site, at) | filled(site, at)
 
-    at = Unfolding(choose, new.borrowed(latents))
+    at = interpret(
+        new.trace,
+        latents=new.as_fitted(latents),
+        outcomes=with_parameters,
+        given=new.borrowed(latents),
+    )
     arrays = {
         site.name: [x for key, x in record.items() if key != "value"]
-        for site, record in at.run(new.trace.items).items()
+        for site, record in at.records.items()
         if site.role == "observed" and not any(g is not None for g in site.axes)
     } | {name: [at(x).node] for name, x in new.trace.returned.items() if x.shape and not x.axes}
     totals = new.trace.listener.constants.totals if new.trace.listener else frozenset()

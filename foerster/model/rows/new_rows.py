@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,11 @@ from foerster.engine.array.traced import Array
 from foerster.engine.array.ufuncs import where
 from foerster.engine.graph import Node
 from foerster.model.data import Column
+from foerster.model.interpret import Interpreter, Policy, Record, interpret
 from foerster.model.rows.axes import (
     family,
 )
 from foerster.model.trace import Site, Trace
-from foerster.model.unfold import Unfolding
 
 
 @dataclass
@@ -68,20 +67,26 @@ class NewRows:
     def borrowed(self, latents: Mapping[str, Node]) -> dict[Node, Node]:
         """What the trace borrows from the fit, in terms of the fitted latents."""
         formulas = self.trace.listener.borrowed if self.trace.listener else {}
+        if not formulas:
+            return {}
         lent = NewRows(self.lender, self.fitted, self.lender)
-        at = Unfolding(partial(lent.choose_fitted, latents))
-        at.run(self.lender.items if formulas else ())
+        at = interpret(self.lender, latents=lent.as_fitted(latents), outcomes=filled)
         return {node: at.node(formula) for node, formula in formulas.items()}
 
-    def choose_fitted(
-        self, latents: Mapping[str, Node], site: Site, at: Unfolding
-    ) -> dict[str, Any]:
-        """Fitted values for a site, in which any fitted element stands in for one that is new."""
-        if site.role == "factor":
-            return {}
-        if site.role == "observed":
-            given = 1.0 if site.value is None else at(site.value)
-            return {"value": where(np.isnan(given), 1.0, given)}
-        places = np.maximum(self.places(site), 0)
-        known = latents.get(site.name) or graph.constant(np.ones(site.shape))
-        return {"value": at.this_step(graph.rearrange(known, lambda x: x.ravel()[places]))}
+    def as_fitted(self, latents: Mapping[str, Node]) -> Policy:
+        """The policy of fitted latents, in which any fitted element stands in for a new one."""
+
+        def policy(site: Site, at: Interpreter) -> Record:
+            places = np.maximum(self.places(site), 0)
+            known = latents.get(site.name) or graph.constant(np.ones(site.shape))
+            return {"value": at.this_step(graph.rearrange(known, lambda x: x.ravel()[places]))}
+
+        return policy
+
+
+def filled(site: Site, at: Interpreter) -> Record:
+    """An outcome's data, with 1 standing in for what is missing. A factor is passed over."""
+    if site.role == "factor":
+        return {}
+    given = 1.0 if site.value is None else at(site.value)
+    return {"value": where(np.isnan(given), 1.0, given)}

@@ -7,8 +7,8 @@ from typing import Any
 from foerster.engine import graph
 from foerster.engine.graph import Node, rewrite
 from foerster.engine.graph.operations import OPERATIONS
+from foerster.model.interpret import Interpreter, Record, interpret, parameters
 from foerster.model.trace import Site, Trace
-from foerster.model.unfold import Unfolding
 
 _PRODUCTS = ("multiply", "divide", "matmul", "solve_triangular")
 
@@ -22,13 +22,11 @@ def _inputs(trace: Trace) -> tuple[dict[Site, Node], dict[Site, list[Node]]]:
     """A placeholder for each latent, and in those terms the arrays that each site reads."""
     values = {site: graph.placeholder(site.shape) for site in trace.sites.values()}
 
-    def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-        if site.role == "factor":
-            return {"terms": at(site.value)}
-        read = {str(i): need.value for i, need in enumerate(at(site.dist).requirements())}
-        return read | {"value": at.this_step(values[site])}
+    def free(site: Site, at: Interpreter) -> Record:
+        value = {} if site.role == "factor" else {"value": at.this_step(values[site])}
+        return parameters(site, at) | value
 
-    records = Unfolding(choose).run(trace.items)
+    records = interpret(trace, latents=free, outcomes=free).records
     reads = {s: [x for key, x in record.items() if key != "value"] for s, record in records.items()}
     return {site: values[site] for site in trace.with_role("latent")}, reads
 

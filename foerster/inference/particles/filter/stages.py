@@ -24,9 +24,9 @@ from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, Shape, rewrite
 from foerster.engine.vm.machine import Tape
 from foerster.inference.particles.filter.store import FIRST_VALUE, NEWER, OLDER, Wiring
+from foerster.model.interpret import Interpreter, Records, conditioned, parts
 from foerster.model.series import Series, step_reads, used_rows
 from foerster.model.trace import Scan, Site, Trace
-from foerster.model.unfold import Records, Unfolding, parts
 
 _LONG = 10  # a value that stays unchanged for more steps than this is static
 _NOISE = ("uniform", "normal")
@@ -37,7 +37,7 @@ def family(site: Site) -> str:
     return site.name.partition("[")[0]
 
 
-def _draw(site: Site, at: Unfolding) -> dict[str, Any]:
+def _draw(site: Site, at: Interpreter) -> dict[str, Any]:
     """A latent's "draw", and the terms that it adds to the particle's log weight."""
     d, shape = at(site.dist), site.result.shape
     if not d.proper:
@@ -52,7 +52,7 @@ def _draw(site: Site, at: Unfolding) -> dict[str, Any]:
     proposal = at(site.proposal)
     # A proposal may be lost at a masked reading, or at log(0). The prior then stands in for it.
     guides = (x for _, x, domain in proposal.requirements() if domain is not extended_real)
-    blind = sum((~np.isfinite(x).all() for x in guides), as_array(0.0))
+    blind = as_array(sum((~np.isfinite(x).all() for x in guides), as_array(0.0)))
     if blind.node.known and value(blind.node):
         return _draw(Site(site.name, site.role, site.result, site.dist), at)
     proposal.validate()
@@ -74,11 +74,13 @@ def _draw(site: Site, at: Unfolding) -> dict[str, Any]:
     return {"draw": x, "log_density": ratio}
 
 
-def _choose(site: Site, at: Unfolding) -> dict[str, Any]:
-    if site.role != "latent":
-        # Later rows may have gaps where these have none. An outcome made from a latent has none.
-        is_data = site.steps and site.value is not None and _is_data(at(site.value).node)
-        return at.condition(site, gaps=bool(is_data))
+def _outcome(site: Site, at: Interpreter) -> dict[str, Any]:
+    # Later rows may have gaps where these have none. An outcome made from a latent has none.
+    is_data = site.steps and site.value is not None and _is_data(at(site.value).node)
+    return conditioned(site, at, gaps=bool(is_data))
+
+
+def _latent(site: Site, at: Interpreter) -> dict[str, Any]:
     record = _draw(site, at)
     record["draw"] = np.broadcast_to(as_array(record["draw"]), site.result.shape)
     # Outside a scan the placeholder stays, and marks a place where the graph may be cut.
@@ -144,7 +146,7 @@ class Program:
         self.trace, self.series, self.lanes = trace, Series(trace), lanes
         self.stages = [Stage()]
         self._latents: dict[Site, tuple[int, Node]] = {}  # each one's stage and placeholder
-        at = Unfolding(_choose, self.series.last_states)
+        at = Interpreter(_latent, _outcome, self.series.last_states)
         for item in trace.items:
             if isinstance(item, Scan):
                 self._add_scan(item, at)
@@ -162,7 +164,7 @@ class Program:
         self._keep(returned)
         self._lower()
 
-    def _add_site(self, site: Site, at: Unfolding) -> None:
+    def _add_site(self, site: Site, at: Interpreter) -> None:
         earlier = self.stages[-1].outcomes
         if earlier and (site.role == "latent" or family(site) == family(earlier[0])):
             self.stages.append(Stage())
@@ -174,7 +176,7 @@ class Program:
             stage.watched[name] = site.result
             self._latents[site] = len(self.stages) - 1, site.result.node
 
-    def _add_scan(self, scan: Scan, at: Unfolding) -> None:
+    def _add_scan(self, scan: Scan, at: Interpreter) -> None:
         self.stages[-1].made |= {state: at.node(start) for state, start in scan.starts.items()}
         stage, records = Stage(scan), at.run(scan.items)
         stage.add(records)

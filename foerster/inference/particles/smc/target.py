@@ -16,9 +16,8 @@ from foerster.engine.graph import Node, rewrite
 from foerster.engine.graph.gradient import gradient
 from foerster.engine.vm.machine import Machine, Tape
 from foerster.inference.particles.smc.workers import Workers
-from foerster.model.joint import LIKELIHOOD, Joint, given_data
-from foerster.model.trace import Site, Trace, as_model, site_name
-from foerster.model.unfold import Unfolding, parts
+from foerster.model.joint import LIKELIHOOD, Joint
+from foerster.model.trace import Trace, as_model, site_name
 from foerster.posterior.pointwise import fitted_latents
 
 Formula = Callable[["Point", Any], Any]
@@ -60,19 +59,7 @@ class Point:
     @cached_property
     def start(self) -> Any:
         """The density of the first particles: the prior, with each `proposal` in its place."""
-        if all(site.proposal is None for site in self.joint.latents):
-            return self.prior
-
-        def choose(site: Site, at: Unfolding) -> dict[str, Any]:
-            if site.role != "latent":
-                return given_data(site, at)
-            d = at(site.dist)
-            value, jacobian = d.support.constrain(at.this_step(self.joint.free[site]))
-            score = at.score(at(site.proposal or d), value, inside=site.proposal is None)
-            return {"value": value, "jacobian": jacobian, **score}
-
-        records = Unfolding(choose).run(self.joint.trace.items)
-        return _total(parts(records, ("latent",), "log_density", "jacobian", "guard"))
+        return _total(self.joint.proposal)
 
     @cached_property
     def rows(self) -> Any:
@@ -174,21 +161,10 @@ class Target:
 
     def draw(self, count: int, key: tuple[int, int]) -> np.ndarray:
         """`count` rows of θ from the density `at.start`."""
-
-        def value_of(site: Site, at: Unfolding) -> Any:
-            d = at(site.proposal or site.dist)
-            if not d.proper:
-                raise ValueError(
-                    f"Site {site.name!r} has an improper prior, so SMC has nothing to start from "
-                    "and the evidence is undefined. Give it a proper prior or, in a block, `draw`."
-                )
-            return d.draw(at.random, site.result.shape)
-
-        tape = self.at.joint.theta_tape(value_of, graph.placeholder((0,)))
-        return tape.map(np.empty((count, 0)), key)
+        return self.at.joint.draw_tape().map(np.empty((count, 0)), key)
 
     def thetas_of(self, post: Any, key: tuple[int, int]) -> np.ndarray:
         """A row of θ for each draw of a posterior. `key` spreads a discrete k up to k + 1."""
         row, latents = fitted_latents(post, self.at.joint.trace)
-        tape = self.at.joint.theta_tape(lambda site, at: at.this_step(latents[site.name]), row)
+        tape = self.at.joint.inverse_tape(row, latents)
         return tape.map(post.table.reshape(-1, row.size), key)

@@ -1,14 +1,18 @@
-"""Giving every site of a trace a value. Each method is one way of choosing them."""
+"""The interpreter of sites, which gives each site of a trace a value and so makes its formulas.
+
+A policy says what happens at a site. A density, a simulation and a filter are the same walk under
+other policies: one for the latents, and one for the outcomes and factors.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import overload
 
 import numpy as np
 
-from foerster.dist.base import Random
+from foerster.dist.base import Distribution, Random
 from foerster.engine import graph
 from foerster.engine.array.functions import broadcast_to
 from foerster.engine.array.traced import Array, as_array, tracing
@@ -16,19 +20,27 @@ from foerster.engine.array.ufuncs import where
 from foerster.engine.graph import Node, Shape, rewrite
 from foerster.engine.graph.bounds import Range
 from foerster.model.checks import is_missing
-from foerster.model.trace import Scan, Site
+from foerster.model.trace import Scan, Site, Trace
 
-# From a site to its "value", and to any other arrays worth keeping, such as its log density.
-Choice = Callable[[Site, "Unfolding"], dict[str, Any]]
+# A site's "value", and any other arrays worth keeping, such as its "log_density".
+Record = dict[str, Array]
+Policy = Callable[[Site, "Interpreter"], Record]
 Records = dict[Site, dict[str, Node]]
 
 
-class Unfolding:
-    """Walks a trace. A choice sees one step of a scan; what it records comes back stacked."""
+class Interpreter:
+    """A walk over sites. A policy sees one step of a scan, and what it records comes back stacked.
 
-    def __init__(self, choose: Choice, given: dict[Node, Node] | None = None) -> None:
-        self.choose = choose
+    `given` has the values of any placeholders that the sites read and do not define. `interpret`
+    leaves the `records` of all sites here, in the model's order.
+    """
+
+    def __init__(
+        self, latents: Policy, outcomes: Policy, given: Mapping[Node, Node] | None = None
+    ) -> None:
+        self._latents, self._outcomes = latents, outcomes
         self.replacements = dict(given or {})
+        self.records: Records = {}
         self.ranges: dict[Node, Range] = {}
         self.random = Random(self._noise)
         self._scans: list[tuple[int, dict[Node, Node]]] = []
@@ -39,8 +51,12 @@ class Unfolding:
             return node
         return self.replacements.get(node) or rewrite.substitute([node], self.replacements)[0]
 
-    def __call__(self, item: Any) -> Any:
-        """The same for an array or a distribution."""
+    @overload
+    def __call__(self, item: Array) -> Array: ...
+    @overload
+    def __call__(self, item: Distribution) -> Distribution: ...
+    def __call__(self, item: Array | Distribution) -> Array | Distribution:
+        """An array or a distribution of the trace, in terms of the values chosen so far."""
         if not isinstance(item, Array):
             return item.map(self)
         node = self.node(item.node)
@@ -58,13 +74,15 @@ class Unfolding:
         return self.this_step(graph.noise(kind, steps + shape)).node
 
     def run(self, items: Sequence[Site | Scan]) -> Records:
+        """The records of these items, after which their values stand in all later formulas."""
         records: Records = {}
         with tracing():
             for item in items:
                 if isinstance(item, Scan):
                     records.update(self._scan(item))
                     continue
-                record = {key: as_array(x).node for key, x in self.choose(item, self).items()}
+                policy = self._latents if item.role == "latent" else self._outcomes
+                record = {key: as_array(x).node for key, x in policy(item, self).items()}
                 if "value" in record:
                     record["value"] = graph.broadcast_to(record["value"], item.result.shape)
                     if not (item.result.node.known and record["value"] is item.result.node.args[0]):
@@ -87,7 +105,9 @@ class Unfolding:
             for site, record in records.items()
         }
 
-    def score(self, d: Any, x: Any, *, inside: bool = False, gaps: bool = False) -> dict[str, Any]:
+    def score(
+        self, d: Distribution, x: Array, *, inside: bool = False, gaps: bool = False
+    ) -> Record:
         """The "log_density" of each value, and a "guard" that is -inf where it does not hold.
 
         The two are kept apart so that the density's sum can be simplified. `inside` vouches that x
@@ -112,21 +132,55 @@ class Unfolding:
         record = {"log_density": terms if missing is None else where(missing, 0.0, terms)}
         return record if guard is None else record | {"guard": guard}
 
-    def condition(self, site: Site, gaps: bool = False) -> dict[str, Any]:
-        """The choice that every kind of inference makes at an outcome or a factor."""
-        if site.value is None:
-            raise ValueError(
-                f"Site {site.name!r} observes None, which is for simulation and prediction only. "
-                "Pass its data to the model."
-            )
-        value = self(site.value)
-        if site.role == "factor":
-            pointwise = {} if site.pointwise is None else {"pointwise": self(site.pointwise)}
-            return {"log_density": value, **pointwise}
-        return {"value": value, **self.score(self(site.dist), value, gaps=gaps or site.has_gaps)}
+
+def interpret(
+    trace: Trace, *, latents: Policy, outcomes: Policy, given: Mapping[Node, Node] | None = None
+) -> Interpreter:
+    """The interpreter after a walk over the whole trace. `outcomes` also sees the factors."""
+    at = Interpreter(latents, outcomes, given)
+    at.records = at.run(trace.items)
+    return at
 
 
 def parts(records: Records, roles: tuple[str, ...], *keys: str) -> list[Node]:
     """What the sites with these roles recorded under these keys."""
     chosen = (record for site, record in records.items() if site.role in roles)
     return [record[key] for record in chosen for key in keys if key in record]
+
+
+# Stock policies
+
+
+def fixed(values: Mapping[str, Node]) -> Policy:
+    """The policy that gives each site its value by name, with a first axis for each scan."""
+    return lambda site, at: {"value": at.this_step(values[site.name])}
+
+
+def observed(site: Site, at: Interpreter) -> Record:
+    """An outcome's data, without its density. A factor is passed over."""
+    return {} if site.role == "factor" else {"value": at(_data(site))}
+
+
+def conditioned(site: Site, at: Interpreter, gaps: bool = False) -> Record:
+    """An outcome's data and their density, or a factor's terms. All inference scores them so."""
+    value = at(_data(site))
+    if site.role == "factor":
+        pointwise = {} if site.pointwise is None else {"pointwise": at(site.pointwise)}
+        return {"log_density": value, **pointwise}
+    return {"value": value, **at.score(at(site.dist), value, gaps=gaps or site.has_gaps)}
+
+
+def parameters(site: Site, at: Interpreter) -> Record:
+    """The arrays that a site reads, by number: its distribution's, or a factor's terms."""
+    if site.role == "factor":
+        return {"0": at(_data(site))}
+    return {str(place): need.value for place, need in enumerate(at(site.dist).requirements())}
+
+
+def _data(site: Site) -> Array:
+    if site.value is None:
+        raise ValueError(
+            f"Site {site.name!r} observes None, which is for simulation and prediction only. "
+            "Pass its data to the model."
+        )
+    return site.value
