@@ -23,6 +23,7 @@ __all__ = [
     "infer", "NUTS", "Metropolis", "SMC", "ParticleFilter", "stream", "Stream", "partial",
     "Posterior", "Verdict", "InferenceWarning", "load",
     "simulate", "check", "CheckError", "compare", "Loo", "calibrate",
+    "log_density", "LogDensity",
 ]  # fmt: skip
 
 # Imported on first use, so that a first fit waits for none of them.
@@ -36,6 +37,8 @@ _NAMES = {
     "simulate": "posterior.predict",
     "load": "inference.load",
     "calibrate": "inference.calibration",
+    "log_density": "inference.log_density",
+    "LogDensity": "inference.log_density",
 }
 
 

@@ -8,7 +8,6 @@ from scipy.special import erf, expit, ndtr
 
 import foerster as fo
 from foerster import dist
-from foerster.model.joint import Joint
 from tests.models import ROOT, golf_geometric
 
 pytestmark = pytest.mark.filterwarnings("ignore::foerster.InferenceWarning")
@@ -194,8 +193,8 @@ def test_a_row_that_is_constant_in_a_latent_has_no_gradient_in_it(curve, rows):
         names = globals() | {"x": x, "lag": lag, "d": d, "k": k, "s": s}
         fo.observe("y", dist.Normal(eval(curve, names), 1), np.cos(np.arange(rows)))
 
-    tape, theta = Joint(model(x, np.append(0, x[:-1])).trace()).density_tape(True), [-1, -0.2, -0.5]
-    up, down = (tape.map(theta + h * np.eye(3))[:, -1] for h in (1e-6, -1e-6))
-    slopes = tape.map(np.array([theta]))[0, :3]
+    density, theta = fo.log_density(model(x, np.append(0, x[:-1]))), [-1, -0.2, -0.5]
+    up, down = (density(theta + h * np.eye(3)) for h in (1e-6, -1e-6))
+    slopes = density.gradient(theta)
     assert np.isfinite(slopes).all()
     np.testing.assert_allclose(slopes, (up - down) / 2e-6, rtol=1e-5, atol=1e-5)

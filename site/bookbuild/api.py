@@ -28,7 +28,8 @@ _INTERNAL = {
     "map log_at log_below log_above",
     "Interval": "ends unconstrain",
 }
-_RESULTS = ("Groups", "Stream", "Posterior", "Verdict", "Loo")  # users get these, and build none
+# Users get these, and build none.
+_RESULTS = ("Groups", "Stream", "Posterior", "Verdict", "Loo", "LogDensity")
 
 
 def _signature(value: Any) -> str:

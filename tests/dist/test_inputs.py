@@ -7,7 +7,6 @@ from scipy import stats
 
 import foerster as fo
 from foerster import dist
-from foerster.model.joint import Joint
 
 INF = np.inf
 
@@ -165,7 +164,8 @@ def test_impossible_outcomes(likelihood, y, message):
     ],
 )
 def test_possible_outcomes_have_finite_gradients(likelihood, y):
-    assert np.isfinite(Joint(traced(likelihood, y)).density_tape(True).map(np.zeros((1, 1)))).all()
+    density = fo.log_density(traced(likelihood, y).model)
+    assert np.isfinite(np.append(*density.value_and_grad([0.0]))).all()
 
 
 def test_a_latent_with_point_masses_is_refused():

@@ -10,7 +10,6 @@ from scipy import special, stats
 
 import foerster as fo
 from foerster import dist
-from foerster.model.joint import Joint
 
 INF, UNLIKELY = np.inf, 1e-6
 
@@ -237,14 +236,14 @@ def test_density_and_gradient_in_a_model(row):
         if movable:
             fo.sample("x", d, shape=(2, *d.event_shape))
 
-    joint = Joint(model(data).trace())
-    theta = np.random.default_rng(3).normal(size=joint.dimension)
+    density = fo.log_density(model(data))
+    theta = np.random.default_rng(3).normal(size=density.size)
     theta[: len(values)] = 0
     steps = 1e-6 * np.eye(len(theta))
-    results = joint.density_tape(True).map(np.vstack([theta, theta + steps, theta - steps]))
-    up, down = np.split(results[1:, -1], 2)
-    assert np.isfinite(results).all()
-    assert_allclose(results[0, :-1], (up - down) / 2e-6, rtol=1e-5, atol=1e-4)
+    found, slopes = density.value_and_grad([theta, *(theta + steps), *(theta - steps)])
+    up, down = np.split(found[1:], 2)
+    assert np.isfinite(found).all() and np.isfinite(slopes).all()
+    assert_allclose(slopes[0], (up - down) / 2e-6, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize(

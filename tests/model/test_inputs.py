@@ -235,12 +235,9 @@ def test_a_masked_outcome_is_skipped_also_by_its_summaries(draws):
         )
 
     masked = np.ma.masked_invalid(with_gap(Y, np.nan))
-    tapes = [
-        Joint(m.trace()).density_tape(True)
-        for m in (model(with_gap(X, np.nan), masked), model(np.delete(X, 4), np.delete(Y, 4)))
-    ]
+    models = model(with_gap(X, np.nan), masked), model(np.delete(X, 4), np.delete(Y, 4))
     points = np.random.default_rng(0).normal(size=(3, 4))
-    np.testing.assert_allclose(*(tape.map(points)[:, :4] for tape in tapes), rtol=1e-12)
+    np.testing.assert_allclose(*(fo.log_density(m).gradient(points) for m in models), rtol=1e-12)
 
 
 def test_a_model_may_fill_gaps_itself():

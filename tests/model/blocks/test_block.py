@@ -30,8 +30,8 @@ def log_density(m, s, p):
 compiled = numba.njit(value_and_grad)
 
 
-def tape_of(model, with_gradient=True):
-    return Joint(fo.model(model)().trace()).density_tape(with_gradient)
+def tape_of(model):
+    return Joint(fo.model(model)().trace()).density_tape(True)
 
 
 @pytest.mark.parametrize(
@@ -104,9 +104,7 @@ def test_an_exception_reaches_the_caller_as_itself(function):
 
 def test_it_is_not_called_on_a_limit_or_beyond():
     block = fo.Block({"s": "positive", "p": "unit_interval"}, lambda s, p: math.log(s * (1 - p)))
-    found = tape_of(block.as_model().function, False).map(
-        np.array([[-800.0, 0], [800, 0], [0, 40]])
-    )
+    found = fo.log_density(block)([[-800.0, 0], [800, 0], [0, 40]])
     assert not np.isfinite(found).any()
 
 
@@ -133,8 +131,8 @@ def test_inside_a_model_it_matches_the_same_sites(draws):
             fo.observe("y", dist.Normal(2 * mu, sigma), Y[[0, 2, 2]])
 
     points = np.random.default_rng(0).normal(size=(5, 2))
-    found, expected = (tape_of(lambda u=use: model(u)).map(points) for use in (True, False))
-    np.testing.assert_allclose(found[:, :2], expected[:, :2])
+    densities = (fo.log_density(fo.model(model)(use)) for use in (True, False))
+    np.testing.assert_allclose(*(density.gradient(points) for density in densities))
     post = draws(fo.model(model)(True))
     exact = dist.Normal(2 * post["mu"][..., None], post["sigma"][..., None]).logpdf(Y[[0, 2, 2]])
     np.testing.assert_allclose(Pointwise(post).of("y").reshape(exact.shape), exact)
@@ -157,7 +155,8 @@ def test_one_block_serves_twice_and_inside_a_scan():
 
     assert list(fo.model(with_blocks)().trace().sites) == ["first.x", "first", "rest.x", "rest"]
     points = np.random.default_rng(0).normal(size=(5, 6))
-    np.testing.assert_allclose(*(tape_of(m).map(points)[:, :6] for m in (with_blocks, with_sites)))
+    densities = (fo.log_density(fo.model(m)()) for m in (with_blocks, with_sites))
+    np.testing.assert_allclose(*(density.gradient(points) for density in densities))
 
 
 def test_a_method_without_gradients_calls_only_the_log_density(draws):
