@@ -28,7 +28,7 @@ from foerster.engine.graph import rewrite
 from tests.benchmarks import suite
 
 RESULTS = Path(__file__).with_suffix(".json")
-SECONDS = 120  # shared among the tricks, each of which may overrun by one pair of fits
+SECONDS = 100  # shared among the tricks, each of which may overrun by one pair of fits
 MOST_PAIRS = 41
 
 
@@ -116,6 +116,16 @@ def smoothing():
     return holt(np.cumsum(normals(300)) + normals(300, 1)[:, 0])
 
 
+def schools():
+    y, sigma = [28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]
+    return suite.eight_schools(y, sigma)
+
+
+def filtered(seed):
+    model = suite.online_volatility(normals(300) / 100)
+    return fo.infer(model, fo.ParticleFilter(), seed=seed, progress=False)
+
+
 def trick(model, off, **options):
     return Trick(partial(fit, model, **options), off)
 
@@ -135,14 +145,15 @@ TRICKS = {
     "linear scan of one state": trick(garch, declined(rewrite, "_in_one_pass")),
     "linear scan of several": trick(smoothing, declined(loops, "as_matrix_recurrence")),
     "hidden chain": trick(hidden_chain, declined(loops, "as_log_recurrence")),
-    "fusion": trick(radon, without("STEP_PASSES", plan.fuse)),
-    "register forms": trick(garch, replaced(assembler, "SHORT", {})),
+    "fusion": trick(garch, without("STEP_PASSES", plan.fuse)),
+    "register forms": trick(schools, replaced(assembler, "SHORT", {})),
     "sums of logs": trick(partial(logistic, 1000, 3), replaced(plan, "SPLITS", {})),
-    "breadth-first order": trick(radon, without("STEP_PASSES", plan.schedule)),
+    "breadth-first order": trick(schools, without("STEP_PASSES", plan.schedule)),
     "depth-first order": trick(
         partial(suite.model, "logistic"), without("STEP_PASSES", plan.schedule), **_BRIEF
     ),
     "results in place": trick(partial(logistic, 3000, 3), declined(assembler, "_overwritten")),
+    "outputs in place": Trick(filtered, replaced(assembler.Assembler, "reserve", lambda *_: set())),
 }
 
 

@@ -7,6 +7,7 @@ from foerster.engine.array.traced import Array, as_array, data, tracing
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import rewrite
 from foerster.engine.graph.gradient import gradient
+from foerster.engine.graph.operations import OPERATIONS
 
 
 def parts(result):
@@ -72,6 +73,9 @@ def check(function, *arrays, reference=None, smooth=True, twice=True):
         if twice:
             check_curvature(source, slopes, x)
         output = graph.pack([output, slopes])
+
+    for node in graph.order([output]):
+        assert isinstance(node.attr, OPERATIONS[node.op].parameters), node.op
 
     rows = x * np.array([[1.0], [0.99], [0.98]])
     stacked = graph.placeholder((x.size, len(rows)))

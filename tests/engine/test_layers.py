@@ -1,6 +1,7 @@
 """The engine's folders import one way, and each keeps to its own matters."""
 
 import ast
+import re
 import subprocess
 import sys
 
@@ -47,3 +48,10 @@ print({{"numba", "llvmlite"}} & sys.modules.keys())
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.splitlines() == ["[6.0, 12.0]", "set()"], done.stderr
+
+
+def test_the_files_that_the_guide_names_exist():
+    guide = (ROOT / "site/guides/engine.qmd").read_text("utf-8")
+    named = set(re.findall(r"`([\w/]+/(?:\w+\.py)?)`", guide))
+    assert {"engine/graph/operations.py", "engine/compile/tape.py", "dist/"} <= named
+    assert not [x for x in named if not ((ENGINE.parent / x).exists() or (ROOT / x).exists())]
