@@ -199,7 +199,8 @@ def _gamma(x: Any) -> Array:
 
 
 def betaln(a: object, b: object) -> Array:
-    small, large = elementwise("minimum", a, b), elementwise("maximum", a, b)
+    # At a tie the gradient goes to the second operand, and so each of a and b gets its own.
+    small, large = elementwise("minimum", b, a), elementwise("maximum", a, b)
     return elementwise("gammaln", small) - elementwise("log_rising", large, small)
 
 

@@ -35,6 +35,10 @@ def test_logsumexp(shape):
     check(both(logsumexp), RNG.normal(size=shape), reference=both(special.logsumexp))
 
 
+def test_the_beta_function_is_smooth_where_its_arguments_are_equal():
+    check(special.betaln, 1.5, 1.5)
+
+
 def test_triangular_solves():
     def solves(a, b):
         lower = np.linalg.cholesky(a @ a.T + np.eye(10))
