@@ -20,6 +20,7 @@ _VIEWS = {
     "ravel", "squeeze", "expand_dims", "atleast_1d", "atleast_2d", "diagonal", "broadcast_to",
     "sliding_window_view", "split", "array_split",
 }  # fmt: skip
+# The reductions of data that `_summary` shows to the listener.
 _SUMMARIES = {
     "sum", "mean", "std", "var", "max", "min", "amax", "amin", "ptp", "average", "median",
     "quantile", "percentile", "norm", "nansum", "nanmean", "nanstd", "nanvar", "nanmax", "nanmin",

@@ -28,10 +28,14 @@ from foerster.engine.vm.instructions import (
 from foerster.engine.vm.machine import Callout, Tape
 
 _OPCODES = {op.name: int(op) for op in Op}
-# A tape's cost is in nanoseconds, roughly as they were measured on x86-64 with AVX2.
-_DISPATCH, _CALLOUT = 2, 5000
+# A tape's cost is a rough count of nanoseconds. Only ratios of costs steer a choice.
+_DISPATCH, _CALLOUT = 2, 5000  # for an instruction, and for a call of outside code
+_ARITHMETIC, _SLOW = 0.1, 0.7  # for an element. Special functions and indexing are slow.
+_TILED = 0.03  # for a product in a factorisation or a solve
+_LINEAR_STEP, _LINEAR_STATE, _CHAIN_STEP = 3, 1.5, 10  # in the recurrences' kernels
 _PER_ELEMENT = {
-    op.name: 0.7 if Op.exp <= op < Op.stop or Op.take <= op < Op.matmul else 0.1 for op in Op
+    op.name: _SLOW if Op.exp <= op < Op.stop or Op.take <= op < Op.matmul else _ARITHMETIC
+    for op in Op
 }
 _LANES = np.eye(WIDTH)
 _FILLS_A_VECTOR = {*FORMULAS, *SINGLE, "segment"}
@@ -177,17 +181,17 @@ class Assembler:
     def lower_matrix_recurrence(self, step: Step) -> None:
         (steps, k), varies = step.node.args[1].shape, len(step.node.args[0].shape) > 2
         self.emit_step(step, n=steps, i=k, j=k * k * varies, k=step.node.attr)
-        self.cost += steps * (3 + 1.5 * k)
+        self.cost += steps * (_LINEAR_STEP + _LINEAR_STATE * k)
 
     def lower_log_recurrence(self, step: Step) -> None:
         steps, states, stride = step.node.attr
         self.emit_step(step, n=steps, i=states, j=stride)
-        self.cost += steps * (10 + states * padded(states) // 2)
+        self.cost += steps * (_CHAIN_STEP + states * padded(states) // 2)
 
     def lower_triangular(self, step: Step) -> None:
         rows, columns = step.node.shape
         self.emit_step(step, n=rows, i=columns)
-        self.cost += 0.03 * step.node.size * rows
+        self.cost += _TILED * step.node.size * rows
 
     def lower_noise(self, step: Step) -> None:
         self.emit_step(step, n=step.node.size, i=self.noises)

@@ -128,14 +128,12 @@ def _least_squares(term: Term) -> Term:
         with np.errstate(all="ignore"):
             if not (found := _design(part, min(_MOST_COLUMNS, x.size // _ROWS_PER_COLUMN))):
                 return term
-            # The factor so far stands in for all the earlier rows.
-            factor = linalg.triangular_factor(
-                np.hstack([factor.T, found[0]]) if start else found[0]
-            )
-    if not found or not np.isfinite(factor).all():
+            columns, weights = found  # beside which the factor so far stands for the earlier rows
+            factor = linalg.triangular_factor(np.hstack([factor.T, columns]) if start else columns)
+    if not np.isfinite(factor).all():
         return term
-    weights = reshape(graph.pack(found[1]), (1, len(factor)))
-    return scale, apply("square", graph.matmul(weights, graph.constant(factor.T)))
+    row = reshape(graph.pack(weights), (1, len(factor)))
+    return scale, apply("square", graph.matmul(row, graph.constant(factor.T)))
 
 
 def _outcome(x: Node) -> tuple[str, np.ndarray | None, Node]:
@@ -144,13 +142,9 @@ def _outcome(x: Node) -> tuple[str, np.ndarray | None, Node]:
     if x.op == "square":
         terms = affine(x.args[0], ()) or []
         data = [term for term in terms if term.weights.known and term.scale.known]
-        rest = [
-            term._replace(scale=graph.times(term.scale, -1.0)) for term in terms if term not in data
-        ]
-        kind, pairs = (
-            "squares",
-            [tuple(coefficient_of(ONE, part, x.shape) for part in (data, rest))],
-        )
+        rest = [t._replace(scale=graph.times(t.scale, -1.0)) for t in terms if t not in data]
+        y, f = (coefficient_of(ONE, part, x.shape) for part in (data, rest))
+        kind, pairs = "squares", [(y, f)]
     for y, f in pairs:
         if y.known and y.size == x.size and np.isfinite(value(y)).all():
             return kind, value(y).ravel(), graph.broadcast_to(f, x.shape)

@@ -1,35 +1,24 @@
 """Counters that threads share inside kernels. Each operation is sequentially consistent."""
 
-from typing import Any
-
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 
 from foerster.engine.native.lanes import INT64
-from foerster.engine.native.memory import intrinsic
+from foerster.engine.native.memory import primitive
 
 
-@intrinsic
-def read(context: Any, counter: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load_atomic(values[0], "seq_cst", 8, typ=INT64)
-
-    return types.int64(counter), emit
+@primitive(lambda counter: types.int64(counter))
+def read(builder: IRBuilder, counter: Value) -> Value:
+    return builder.load_atomic(counter, "seq_cst", 8, typ=INT64)
 
 
-@intrinsic
-def add(context: Any, counter: Any, amount: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.atomic_rmw("add", values[0], values[1], "seq_cst")
-
-    return types.int64(counter, types.int64), emit
+@primitive(lambda counter, amount: types.int64(counter, types.int64))
+def add(builder: IRBuilder, counter: Value, amount: Value) -> Value:
+    return builder.atomic_rmw("add", counter, amount, "seq_cst")
 
 
-@intrinsic
-def claim(context: Any, counter: Any, number: Any) -> Any:
-    """Move the counter on from `number`, unless another thread has. Say whether this one did."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        following = builder.add(values[1], INT64(1))
-        return builder.extract_value(builder.cmpxchg(*values, following, "seq_cst"), 1)
-
-    return types.boolean(counter, types.int64), emit
+@primitive(lambda counter, number: types.boolean(counter, types.int64))
+def claim(builder: IRBuilder, counter: Value, number: Value) -> Value:
+    """Whether this thread moved the counter on from `number`, which it does unless another has."""
+    following = builder.add(number, INT64(1))
+    return builder.extract_value(builder.cmpxchg(counter, number, following, "seq_cst"), 1)

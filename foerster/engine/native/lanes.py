@@ -208,8 +208,8 @@ def arity(formula: Callable[..., Any]) -> int:
     return len(inspect.signature(formula).parameters)
 
 
-def _intrinsic(typer: Callable[..., Any], model: Callable[..., Any], count: int) -> Any:
-    """numba reads an intrinsic's arity from its signature, so give `typer` an explicit one."""
+def as_intrinsic(typer: Callable[..., Any], model: Callable[..., Any], count: int) -> Any:
+    """`typer` as an intrinsic of `count` operands, which numba reads from its signature."""
     names = ["context", *(f"argument{i}" for i in range(count))]
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
@@ -231,7 +231,7 @@ def scalar(formula: Callable[..., Any], takes: type = float, gives: type = float
             *[kinds[takes]] * count
         ), emit
 
-    return _intrinsic(typer, formula, count)
+    return as_intrinsic(typer, formula, count)
 
 
 def emit_sweep(
@@ -286,7 +286,7 @@ def sweep(body: Callable[..., object]) -> Any:
         given = (types.unliteral(operand) for operand in operands[1:])
         return _result_type(_result_count(body), types.float64)(types.int64, *given), emit
 
-    loop = _intrinsic(typer, body, arity(body) + 1)
+    loop = as_intrinsic(typer, body, arity(body) + 1)
     loop.formula = body
     return loop
 

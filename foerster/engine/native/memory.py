@@ -1,17 +1,20 @@
 """Raw pointers for kernels, and the padded, aligned buffers that they point into."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 import psutil
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import extending, types
 
-from foerster.engine.native.lanes import INT64, WIDTH
+from foerster.engine.native.lanes import DOUBLE, INT32, INT64, WIDTH, arity, as_intrinsic
 
 Pointer = Any  # a numba CPointer
 LARGE = 1 << 17  # doubles, from which a further copy of an array counts
+_SHORT, _LONG = 80, 400  # doubles, below which a wider alignment would waste too much of the cache
 _TURNED = 1024  # rows that are transposed at a time, which then stay in cache
 intrinsic: Any = extending.intrinsic  # its declared type describes the typer, not the result
 
@@ -32,7 +35,7 @@ def alignment(size: int) -> int:
     A CPU holds back a load that matches a recent store in its last twelve address bits. So a loop
     that writes a little ahead of where it reads, modulo 4 KB, can take seven times as long.
     """
-    return WIDTH if size < 80 else 64 if size < 400 else 128
+    return WIDTH if size < _SHORT else 64 if size < _LONG else 128
 
 
 def aligned(place: int, size: int) -> int:
@@ -76,18 +79,28 @@ def as_doubles(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def _from_address(element: Any) -> Any:
-    @intrinsic
-    def cast(context: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+def primitive(signature: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """A decorator that makes a function for kernels of `emit(builder, *operands)`.
 
-        return types.CPointer(element)(types.int64), emit
+    `signature` gives its numba signature from the types of the operands.
+    """
 
-    return cast
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: IRBuilder, _: Any, values: Any) -> Value:
+            return emit(builder, *values) or context.get_dummy_value()
+
+        return as_intrinsic(lambda _, *given: (signature(*given), generate), emit, arity(emit) - 1)
+
+    return decorate
 
 
-doubles, integers, indices = map(_from_address, (types.float64, types.int64, types.int32))
+def _from_address(element: Any, stored: ir.Type) -> Any:
+    typed = primitive(lambda address: types.CPointer(element)(types.int64))
+    return typed(lambda builder, address: builder.inttoptr(address, stored.as_pointer()))
+
+
+doubles, integers = _from_address(types.float64, DOUBLE), _from_address(types.int64, INT64)
+indices = _from_address(types.int32, INT32)
 
 
 @intrinsic
@@ -100,41 +113,25 @@ def pointer(context: Any, array: Any) -> Any:
     return types.CPointer(array.dtype)(array), emit
 
 
-@intrinsic
-def at(context: Any, base: Any, offset: Any) -> Any:
+@primitive(lambda base, offset: base(base, types.int64))
+def at(builder: IRBuilder, base: Value, offset: Value) -> Value:
     """The pointer `offset` elements on."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.gep(values[0], [values[1]])
-
-    return base(base, types.int64), emit
+    return builder.gep(base, [offset])
 
 
-@intrinsic
-def address_at(context: Any, base: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.ptrtoint(values[0], context.get_value_type(types.int64))
-
-    return types.int64(base), emit
+@primitive(lambda base: types.int64(base))
+def address_at(builder: IRBuilder, base: Value) -> Value:
+    return builder.ptrtoint(base, INT64)
 
 
-@intrinsic
-def bits_of(context: Any, base: Any) -> Any:
+@primitive(lambda base: types.CPointer(types.int64)(base))
+def bits_of(builder: IRBuilder, base: Value) -> Value:
     """The same memory as integers, which are quicker to compare."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.bitcast(values[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(types.int64)(base), emit
+    return builder.bitcast(base, INT64.as_pointer())
 
 
-@intrinsic
-def call_address(context: Any, function: Any, first: Any, second: Any) -> Any:
+@primitive(lambda *given: types.void(*[types.int64] * 3))
+def call_address(builder: IRBuilder, function: Value, first: Value, second: Value) -> None:
     """Call the C function `void function(int64, int64)`."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [INT64, INT64])
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64, types.int64), emit
+    kind = ir.FunctionType(ir.VoidType(), [INT64, INT64])
+    builder.call(builder.inttoptr(function, kind.as_pointer()), [first, second])

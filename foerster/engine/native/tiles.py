@@ -6,18 +6,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from foerster.engine.native.lanes import (
-    DOUBLE,
-    INT64,
-    VECTOR,
-    WIDTH,
-    Cursor,
-    Lanes,
-    fma,
-    lanes_before,
-    splat,
-)
-from foerster.engine.native.memory import Pointer, intrinsic
+from foerster.engine.native import lanes
+from foerster.engine.native.lanes import DOUBLE, INT64, VECTOR, WIDTH, Cursor, Lanes, fma, splat
+from foerster.engine.native.memory import Pointer, primitive
 
 TILE = WIDTH
 PRODUCT, SUBTRACT, SOLVE = range(3)
@@ -32,14 +23,8 @@ class Strided(NamedTuple):
 
 
 def _tile(job: int) -> Any:
-    @intrinsic
-    def tile(
-        context: Any, out: Any, a: Any, b: Any, stride: Any, rows: Any, shared: Any, columns: Any
-    ) -> Any:
-        kinds = (out, a, b, *[types.int64] * 4)
-        return types.void(*kinds), lambda context, builder, _, values: _emit(builder, job, *values)
-
-    return tile
+    typed = primitive(lambda out, a, b, *sizes: types.void(out, a, b, *[types.int64] * 4))
+    return typed(lambda builder, out, a, b, s, i, k, j: _emit(builder, job, out, a, b, s, i, k, j))
 
 
 def _emit(builder: ir.IRBuilder, job: int, out: Any, a: Any, b: Any, *sizes: ir.Value) -> None:
@@ -73,7 +58,7 @@ def _emit(builder: ir.IRBuilder, job: int, out: Any, a: Any, b: Any, *sizes: ir.
                     results[i] = fma(-number(i, builder.add(shared, INT64(j))), solved, results[i])
                 results[i] = results[i] / number(i, builder.add(shared, INT64(i)))
                 builder.store(results[i].value, sums[i])
-            row_of(out, INT64(i)).set_where(lanes_before(Lanes(builder, columns)), results[i])
+            row_of(out, INT64(i)).set_where(lanes.lanes_before(Lanes(builder, columns)), results[i])
 
 
 # Each is called as (out, a, b, stride, rows, shared, columns), where `stride` is that of out and b,

@@ -20,7 +20,8 @@ from foerster.engine.numeric.vectors import dot, fill, scaled
 _EPSILON = 2.0**-52
 _NEGLIGIBLE = 1e-140  # beside entries scaled to about 1; its square is still a normal number
 _DEPENDENT = 1e-10  # a row with less than this share of its length outside the span adds nothing
-_BLOCK = 256  # rows of a tall matrix that are reduced at a time, in cache
+_PATIENCE = 30  # QL steps for an eigenvalue, which as a rule needs two or three
+_BLOCK = 256  # rows of a long matrix that are reduced at a time, in cache
 
 _Four = tuple[Lanes, Lanes, Lanes, Lanes]
 
@@ -171,9 +172,9 @@ def diagonalise(heap: Pointer, given: Matrix) -> tuple[Pointer, Matrix]:
         for j in range(i):
             _subtract(i, row(vectors, j), dot(i, row(vectors, j), row(a, i)), row(a, i))
     first = steps = 0
-    while first < n and steps < 60:
+    while first < n and steps < 2 * _PATIENCE:
         # Small eigenvalues get relative accuracy if they will take it, and otherwise absolute.
-        floor = _NEGLIGIBLE if steps < 30 else _EPSILON
+        floor = _NEGLIGIBLE if steps < _PATIENCE else _EPSILON
         last = first
         while last < n - 1:
             if abs(off[last]) <= floor + _EPSILON * (abs(diagonal[last]) + abs(diagonal[last + 1])):

@@ -11,6 +11,7 @@ from foerster.engine.native.memory import LARGE, address_of, aligned, aligned_ze
 
 # A place is a region's number, times this, plus an offset. Region 0 is a thread's own arena.
 REGION = 1 << 40
+_WORTH_BORROWING = 8 * WIDTH  # a shorter part is copied, to lie beside the other constants
 
 
 class Pool:
@@ -33,7 +34,7 @@ class Pool:
     def borrow(self, array: np.ndarray) -> int | None:
         """The place of a part of a large array, if the whole has room for a sweep's overrun."""
         whole = array.base
-        if not isinstance(whole, np.ndarray) or whole.size < LARGE or array.size < 8 * WIDTH:
+        if not isinstance(whole, np.ndarray) or whole.size < LARGE or array.size < _WORTH_BORROWING:
             return None
         if whole.dtype != np.float64 or not whole.flags.forc or min(array.strides) < 0:
             return None
