@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 # The listener of the model that is being traced, if any. Arrays use those of these attributes that
-# it has: `intercept`, `summary`, `note_write`, `loans`, `operations`, `open_scans` and `check`.
+# it has: `intercept`, `note_write`, `loans`, `operations`, `open_scans` and `check`.
 tracer: ContextVar[Any] = ContextVar("tracer", default=None)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.array.context import TracingError, intercepted, tracer
+from foerster.engine.array.context import TracingError, intercepted
 from foerster.engine.array.traced import FUNCTIONS, Array, as_array, replace_arrays
 from foerster.engine.graph.values import value
 
@@ -20,12 +20,8 @@ _VIEWS = {
     "ravel", "squeeze", "expand_dims", "atleast_1d", "atleast_2d", "diagonal", "broadcast_to",
     "sliding_window_view", "split", "array_split",
 }  # fmt: skip
-# The reductions of data that `_summary` shows to the listener.
-_SUMMARIES = {
-    "sum", "mean", "std", "var", "max", "min", "amax", "amin", "ptp", "average", "median",
-    "quantile", "percentile", "norm", "nansum", "nanmean", "nanstd", "nanvar", "nanmax", "nanmin",
-    "nanmedian", "nanquantile", "nanpercentile",
-}  # fmt: skip
+# The reductions that skip masked data, as np.ma does, by way of their `nan` twins.
+_SKIP_MASKED = {"sum", "mean", "std", "var", "max", "min", "median", "quantile", "percentile"}
 
 
 def call_ufunc(ufunc: Any, method: str, /, *args: Any, **options: Any) -> Any:
@@ -50,28 +46,15 @@ def call_function(function: Callable[..., Any], /, *args: Any, **options: Any) -
     name = function.__name__
     if function is np.linalg.trace or function is np.linalg.diagonal:  # these use other axes
         name = f"linalg.{name}"
+    if name in _SKIP_MASKED and _is_masked(args[0] if args else options.get("a")):
+        return on_host(name, getattr(np, f"nan{name}"), args, options)
     if name in FUNCTIONS and _accepts(FUNCTIONS[name], args, options):
-        result = _sharing_as_numpy(function, FUNCTIONS[name](*args, **options), args, options)
-    else:
-        result = on_host(name, function, args, options)
-    is_summary = name in _SUMMARIES and isinstance(result, Array) and result.node.known
-    return _summary(name, result, args, options) if is_summary else result
+        return _sharing_as_numpy(function, FUNCTIONS[name](*args, **options), args, options)
+    return on_host(name, function, args, options)
 
 
 def call_on_host(name: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     return on_host(name, function, args, options)
-
-
-def _summary(name: str, result: Array, args: Any, options: dict[str, Any]) -> Array:
-    """A summary of data, which skips what is masked as np.ma does. The listener sees it."""
-    x = next((x for x in (*args, *options.values()) if isinstance(x, Array)), result)
-    if hasattr(np, f"nan{name}") and _is_masked(x):
-        result = on_host(name, getattr(np, f"nan{name}"), args, options)
-    position = 2 if "quantile" in name or "percentile" in name or name == "norm" else 1
-    axis = args[position] if len(args) > position else options.get("axis")
-    axes = np.atleast_1d(0 if axis is None else axis) % max(x.ndim, 1)
-    listen = getattr(tracer.get(), "summary", None)
-    return listen(name, result) if x.ndim and 0 in axes and listen else result
 
 
 def _sharing_as_numpy(function: Callable[..., Any], result: Any, args: Any, options: Any) -> Any:
@@ -108,8 +91,10 @@ def _accepts(function: Callable[..., Any], args: Any, options: dict[str, Any]) -
     )
 
 
-def _is_masked(x: Array) -> bool:
-    """Whether known data have gaps that come from a mask."""
+def _is_masked(x: object) -> bool:
+    """Whether it is known data with gaps that come from a mask."""
+    if not (isinstance(x, Array) and x.node.known):
+        return False
     return bool(np.isnan(value(x.node)).any()) and any(
         node.op == "data" and node.attr.mask is not None for node in graph.order([x.node])
     )

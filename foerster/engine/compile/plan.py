@@ -7,7 +7,6 @@ from collections.abc import Container, Sequence
 
 from foerster.engine import graph
 from foerster.engine.graph import Node
-from foerster.engine.graph.operations import ELEMENTWISE as ELEMENTWISE
 from foerster.engine.graph.operations import OPERATIONS
 from foerster.engine.native.lanes import WIDTH
 from foerster.engine.vm.log_totals import SPLITS
