@@ -6,7 +6,8 @@ reweights the particles. Resampling, moves and the evidence belong to `evolve`.
 
 from foerster.inference.particles.resampling import SCHEMES, resample
 from foerster.inference.particles.smc.loop import Keys, Population, evolve
-from foerster.inference.particles.smc.moves import MOVES, theta_scales
+from foerster.inference.particles.smc.moves import theta_scales
+from foerster.inference.particles.smc.options import MOVES
 from foerster.inference.particles.smc.paths import Batches, Levels, Path, Tempering
 from foerster.inference.particles.smc.target import Point, Target
 from foerster.inference.particles.smc.weights import next_delta, relative_cess

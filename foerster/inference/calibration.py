@@ -5,7 +5,7 @@ from __future__ import annotations
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,17 +15,21 @@ from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import rewrite
 from foerster.engine.numeric.random import stream_key, uniforms
 from foerster.inference import monitor
+from foerster.inference.driver import Budget, Tasks, drive
 from foerster.inference.mcmc.nuts import NUTS
-from foerster.inference.method import Method, Run
-from foerster.inference.remote import map_tasks
+from foerster.inference.method import Method, Run, require_method
 from foerster.model.trace import Model, Scan, Site, as_model
 from foerster.options import choose_seed, require_count, require_number
 from foerster.posterior.pointwise import Pointwise, holds_all_latents
 from foerster.posterior.predict import simulate
 from foerster.posterior.verdict import Verdict
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _DEFAULT = NUTS()
-_FEWEST_KEPT, _MOST_KEPT = 20, 200
+_FEWEST_KEPT, _MOST_KEPT = 20, 200  # draws to rank among; more would add dependence, not power
+# The quantiles at which uniformity is tested, dense in the tails, where methods fail.
 _GRID = np.array([0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.98])
 
 
@@ -38,8 +42,8 @@ class Calibration:
     central 50% and 90% intervals, and a p-value that allows for the number of quantities.
     """
 
-    ranks: Any
-    table: Any
+    ranks: pd.DataFrame
+    table: pd.DataFrame
     verdict: Verdict
     seed: int
 
@@ -52,7 +56,9 @@ class Calibration:
         return f"{self.table.nsmallest(12, 'p_value')!r}\n{words}"
 
 
-def _put_outcomes(items: list[Site | Scan], truth: dict[str, Any], scans: list[Scan]) -> None:
+def _put_outcomes(
+    items: list[Site | Scan], truth: dict[str, np.ndarray], scans: list[Scan]
+) -> None:
     """Make a trace observe the simulated outcomes. Those that were masked stay masked."""
     for item in items:
         if isinstance(item, Scan):
@@ -81,9 +87,9 @@ def _put_outcomes(items: list[Site | Scan], truth: dict[str, Any], scans: list[S
 
 
 def _ranks(
-    model: Model, method: Method, task: tuple[int, dict[str, Any]]
+    model: Model, method: Method, task: tuple[int, dict[str, np.ndarray]], budget: Budget
 ) -> tuple[dict[str, float], bool]:
-    """Refit one simulation: each true value's rank, and whether the fit passed its own checks."""
+    """Each true value's rank in a refit of one simulation, and whether that fit passed."""
     (seed, truth), trace = task, model.trace()
     _put_outcomes(trace.items, truth, [])
     post = method.fit(trace, Run(seed, None, False, None))
@@ -185,8 +191,7 @@ def calibrate(
     """
     require_count("simulations", simulations, 10)
     require_number("level", level, 0, 1)
-    if not isinstance(method, Method):
-        raise TypeError(f"The method must be one such as fo.NUTS() or fo.SMC(), not {method!r}.")
+    require_method(method)
     seed = choose_seed(seed)
     monitor.begin_run()
     truths = simulate(model, simulations, seed=seed)
@@ -201,11 +206,6 @@ def calibrate(
         for i in range(simulations)
     ]
     refit = partial(_ranks, as_model(model if fit is None else fit), method)
-    results: list[Any] = []
-    try:
-        map_tasks(executor, refit, tasks, progress, results)
-    except KeyboardInterrupt:
-        done = [result for result in results if result is not None]
-        kept = _report(done, level, seed) if done else None
-        raise monitor.interrupt(kept, f"after {len(done)} simulations") from None
-    return _report(results, level, seed)
+    report = partial(_report, level=level, seed=seed)
+    job = Tasks("Fitting", "simulations", refit, tasks, report)
+    return drive(job, Run(seed, executor, progress, None))

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 from foerster.inference.mcmc.nuts import NUTS
-from foerster.inference.method import Method, Run
+from foerster.inference.method import Method, Run, require_method
 from foerster.inference.monitor import begin_run
 from foerster.model.checks import trace_to_fit
 from foerster.model.trace import as_model
@@ -31,8 +31,7 @@ def infer(
     Work runs on `threads` threads, or on any `concurrent.futures.Executor`. A progress bar appears
     after a second, or as `progress` says. After Ctrl-C, `fo.partial()` returns the finished draws.
     """
-    if not isinstance(method, Method):
-        raise TypeError(f"The method must be one such as fo.NUTS() or fo.SMC(), not {method!r}.")
+    require_method(method)
     if threads is not None:
         require_count("threads", threads)
     run = Run(choose_seed(seed), executor, progress, threads)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from concurrent.futures import Executor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from foerster.model.trace import Trace
+from foerster.posterior.posterior import Posterior
 
 
 class Run(NamedTuple):
@@ -20,8 +21,15 @@ class Run(NamedTuple):
 class Method:
     """A frozen record of options that knows how to fit a model."""
 
-    def fit(self, trace: Trace, run: Run) -> Any:
+    def fit(self, trace: Trace, run: Run) -> Posterior:
         raise NotImplementedError
 
-    def extend(self, post: Any, draws: int, executor: Any, progress: bool | None) -> Any:
+    def extend(
+        self, post: Posterior, draws: int, executor: Executor | None, progress: bool | None
+    ) -> Posterior:
         raise TypeError(f"Only Markov chains can be extended. Rerun {type(self).__name__} larger.")
+
+
+def require_method(method: object) -> None:
+    if not isinstance(method, Method):
+        raise TypeError(f"The method must be one such as fo.NUTS() or fo.SMC(), not {method!r}.")

@@ -1,27 +1,16 @@
-"""Waiting for work: the progress bar, and Ctrl-C."""
+"""What a run shows while it lasts, and what it leaves when it is stopped."""
 
 from __future__ import annotations
 
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
-import numpy as np
 from numba.core import event
 
-# A kernel watches one row of integers: it counts its draws and warm-up, and stops when told to.
-STOP, DONE, WARMED = range(3)
-_ROW = 16  # a cache line to spare, so that counting does not slow the next thread
 _QUIET_SECONDS, _REDRAW_SECONDS, POLL_SECONDS = 1.0, 0.25, 0.1
 _last_partial: list[Any] = []
-
-
-def signals(count: int) -> np.ndarray:
-    """A row for each of `count` workers."""
-    return np.zeros((count, _ROW), np.int64)
 
 
 class _Compilations(event.Listener):
@@ -88,35 +77,17 @@ class Progress:
             self._bar.close()
 
 
-def watch(futures: Iterable[Future[Any]], tick: Callable[[], None]) -> None:
-    """Wait for all, calling `tick` now and then. The first failure is raised at once."""
-    futures = list(futures)
-    while True:
-        done, running = wait(futures, POLL_SECONDS, FIRST_EXCEPTION)
-        for future in futures:
-            if future in done:
-                future.result()
-        if not running:
-            return
-        tick()
-
-
 def begin_run() -> None:
     """Drop an earlier run's work, so that `fo.partial()` cannot pass it off as this run's."""
     _last_partial.clear()
 
 
-def keep(partial: Any, finished: str) -> str:
-    """Hold a stopped run's work, which may be None, for `fo.partial()`, and say so."""
+def keep(partial: object, finished: str) -> str:
+    """The message for a stopped run, whose work, unless it is None, `fo.partial()` will return."""
     _last_partial[:] = [] if partial is None else [partial]
     if partial is None:
         return f"Stopped {finished}, so fo.partial() has nothing to return."
     return f"Stopped {finished}. fo.partial() returns that work."
-
-
-def interrupt(partial: Any, finished: str) -> KeyboardInterrupt:
-    """The exception for a run stopped by Ctrl-C. `fo.partial()` will return `partial`."""
-    return KeyboardInterrupt(keep(partial, finished))
 
 
 def partial() -> Any:

@@ -1,12 +1,11 @@
-"""What the Markov chain methods share: starting, running side by side, stopping and resuming."""
+"""What the Markov chain methods share: starting, restarting, stopping and resuming."""
 
 from __future__ import annotations
 
-import math
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,10 +14,12 @@ from foerster.engine.native.memory import address_of, require_memory
 from foerster.engine.numeric.random import stream_key
 from foerster.engine.vm.machine import Machine, Tape
 from foerster.inference import monitor
+from foerster.inference.driver import Budget, Job, drive
 from foerster.inference.mcmc import modes
 from foerster.inference.mcmc.starts import Starts, State
 from foerster.inference.method import Method, Run
-from foerster.inference.monitor import DONE, STOP, WARMED
+from foerster.inference.signals import DONE, STEPS, STOP, Link, new_signals
+from foerster.inference.workers import Workers
 from foerster.model.joint import Joint
 from foerster.model.trace import Trace
 from foerster.options import cores, require_count
@@ -27,7 +28,9 @@ from foerster.posterior.verdict import restarts
 
 _RESTARTS = 3  # for each chain, on average, at the most
 _LP = 0  # every method's first statistic is the log density
-_BRIEF = 5e6  # nanoseconds for one run of the tape per draw
+# In a long run a thread per chain keeps them abreast, so that Ctrl-C finds draws in each. A run is
+# long if one run of the tape per draw takes this many nanoseconds.
+_LONG_RUN, _THREADS_PER_CORE = 5e6, 4
 _WHOLE_STATS = {"diverging": np.bool_, "n_steps": np.int64, "tree_depth": np.int64}
 
 
@@ -41,9 +44,15 @@ class Chain:
     signals: np.ndarray
     spans: list[slice]  # where each latent lies in θ
     spare: np.ndarray = field(default_factory=lambda: np.empty(0))  # where draws will go
+    counter: int = STEPS  # the signal that counts its moves
 
-    def __post_init__(self) -> None:
-        self.monitor = address_of(self.signals)
+    @property
+    def link(self) -> Link:
+        return Link(*self.key, self.index, address_of(self.signals), self.counter)
+
+    @property
+    def is_stopped(self) -> bool:
+        return bool(self.signals[STOP])
 
     def room(self, size: int) -> np.ndarray:
         """Memory for warm-up, which borrows that of the draws if it can."""
@@ -52,6 +61,10 @@ class Chain:
     def finish_slice(self, state: State, done: int) -> None:
         self.machine.raise_failure()
         state["iteration"] = np.array(int(state["iteration"]) + done)
+
+
+def _copy(state: State) -> State:
+    return {name: np.array(x) for name, x in state.items()}
 
 
 class ChainMethod(Method):
@@ -87,17 +100,16 @@ class ChainMethod(Method):
     def look_ahead(self, chain: Chain, state: State, count: int) -> modes.Visit:
         """The next `count` draws of a warm chain, which stays where it is."""
         thetas = np.zeros((count, len(state["theta"])))
-        stats, done = np.zeros((count, len(self.stat_names))), chain.signals[DONE]
+        stats = np.zeros((count, len(self.stat_names)))
         if count:
-            self.advance(chain, {key: np.array(x) for key, x in state.items()}, thetas, stats)
-        chain.signals[DONE] = done
+            self.advance(chain, _copy(state), thetas, stats)
         return modes.Visit(thetas, stats[:, _LP])
 
     def fit(self, trace: Trace, run: Run) -> Posterior:
         return self.resume(trace, run, self.draws, None)
 
     def extend(
-        self, post: Posterior, draws: int, executor: Any, progress: bool | None
+        self, post: Posterior, draws: int, executor: Executor | None, progress: bool | None
     ) -> Posterior:
         require_count("draws", draws)
         monitor.begin_run()
@@ -114,121 +126,118 @@ class ChainMethod(Method):
                 f"NUTS cannot move the discrete latent {discrete[0]!r}. Use fo.Metropolis, fo.SMC "
                 "or fo.ParticleFilter, or sum it out."
             )
-        joint = Joint(trace)
-        job = Job(
-            self,
-            run.seed,
-            joint.density_tape(self.needs_gradient),
-            joint.values_tape(),
-            joint.spans(),
-        )
-        if earlier is None:
-            starts = Starts(joint, job.density, run.seed)
-            states = [{"theta": starts.find(i), "chain": np.array(i)} for i in range(self.chains)]
-        else:
-            states = [{key: np.array(x) for key, x in state.items()} for state in earlier.states]
-        results = Results(job, joint, states, draws, earlier)
-        try:
-            _run(job, results, run)
-            while strays := results.strays():
-                results.restart(strays, starts)
-                _run(job, results, run)
-            posterior = results.posterior()
-            assert posterior is not None
-            posterior.verdict  # noqa: B018, cached here so that Ctrl-C during it loses nothing
-        except KeyboardInterrupt:
-            raise monitor.interrupt(*_kept(results.posterior())) from None
-        except Exception as error:
-            if run.executor is not None and any(results.done):
-                error.add_note(monitor.keep(*_kept(results.posterior())))
-            raise
-        return posterior
+        return drive(Chains(self, Joint(trace), run, draws, earlier), run)
 
 
-def _kept(post: Posterior | None) -> tuple[Posterior | None, str]:
-    return post, f"after {post.chains} chains had {post.draws} draws each" if post else "in warm-up"
+class Segment(NamedTuple):
+    """The draws from `first` to `end` of a chain, and its state. `room` holds θ and statistics."""
+
+    state: State
+    first: int
+    end: int
+    room: tuple[np.ndarray, np.ndarray] | None
 
 
 @dataclass(frozen=True)
-class Job:
+class Sampler:
     """All that a worker needs to run a chain. It pickles."""
 
     method: ChainMethod
     seed: int
     density: Tape
-    values: Tape
     spans: list[slice]
 
     def chain(self, state: State, signals: np.ndarray) -> Chain:
-        """The state holds its chain's number, since a stopped run may keep only some chains."""
+        """The chain that a state is of. It names it, since a stopped run may keep only some."""
         key = stream_key(self.seed, "chains")
         return Chain(int(state["chain"]), key, Machine(self.density), signals, self.spans)
 
-    def run(self, chain: Chain, state: State, rows: np.ndarray, stats: np.ndarray) -> int:
-        """Warm a new chain up, and fill `rows` with θ until they end or it is stopped."""
+    def advance(self, wanted: Segment, budget: Budget) -> Segment:
+        """As much of a segment as was made before any stop. A new chain warms up first."""
+        state, chain = _copy(wanted.state), self.chain(wanted.state, budget.signals)
+        widths = self.density.input_size, len(self.method.stat_names)
+        thetas, stats = wanted.room or [np.empty((wanted.end - wanted.first, n)) for n in widths]
+        budget.machine, chain.spare = chain.machine, thetas.ravel()
         if "iteration" not in state:
-            chain.spare = rows.ravel()
-            warm = self.method.warm_up(chain, state["theta"])
-            if chain.signals[STOP]:
-                return 0
-            state.update(warm)
-        return self.method.advance(chain, state, rows, stats)
+            state |= self.method.warm_up(chain, state["theta"])
+        if chain.is_stopped:
+            return Segment(wanted.state, wanted.first, wanted.first, None)
+        chain.counter = DONE
+        made = self.method.advance(chain, state, thetas, stats)
+        room = None if wanted.room else (thetas[:made], stats[:made])
+        return Segment(state, wanted.first, wanted.first + made, room)
 
 
-class Results:
+class Chains(Job[Segment, Segment, Posterior]):
     """The draws of all chains. A row holds θ, until it is turned in place into natural values."""
 
+    unit, note = "draws", "warm-up"
+
     def __init__(
-        self, job: Job, joint: Joint, states: list[State], draws: int, earlier: Posterior | None
+        self, method: ChainMethod, joint: Joint, run: Run, draws: int, earlier: Posterior | None
     ) -> None:
-        self.job, self.states, self.draws, self.earlier = job, states, draws, earlier
-        self.joint, self.first = joint, earlier.draws if earlier else 0
-        shape = (len(states), self.first + draws)
-        width, stat_count = (
-            max(job.density.input_size, job.values.output_size),
-            len(job.method.stat_names),
-        )
-        require_memory(
-            shape[0] * shape[1] * (width + stat_count), f"{shape[0]} chains of {shape[1]:,} draws"
-        )
+        density, self.values = joint.density_tape(method.needs_gradient), joint.values_tape()
+        self.sampler = Sampler(method, run.seed, density, joint.spans())
+        self.method, self.joint, self.earlier, self.draws = method, joint, earlier, draws
+        if earlier is None:
+            self.starts = Starts(joint, density, run.seed)
+            self.states = [
+                {"theta": self.starts.find(i), "chain": np.array(i)} for i in range(method.chains)
+            ]
+        else:
+            self.states = list(earlier.states)
+        self.first, count = earlier.draws if earlier else 0, len(self.states)
+        self.ends, length = [self.first] * count, self.first + draws
+        width, stats = max(density.input_size, self.values.output_size), len(method.stat_names)
+        require_memory(count * length * (width + stats), f"{count} chains of {length:,} draws")
         # The allocator keeps one block for the next fit, where it would give two back.
-        memory, split = np.empty(math.prod(shape) * (width + stat_count)), math.prod(shape) * width
-        self.rows, self.stats = (
-            memory[:split].reshape(*shape, -1),
-            memory[split:].reshape(*shape, -1),
-        )
-        self.done = [0] * len(states)
-        self._strays: dict[int, modes.Visit] | None = None
-        self._assembled: list[Posterior | None] = []
-        self._assembling = threading.Lock()
+        memory, split = np.empty(count * length * (width + stats)), count * length * width
+        self.rows = memory[:split].reshape(count, length, width)
+        self.stats = memory[split:].reshape(count, length, stats)
+        self.advance, self.is_local = self.sampler.advance, run.executor is None
+        self.label, self.total = type(method).__name__, count * draws
+        per_core = 1 if density.cost * draws < _LONG_RUN else _THREADS_PER_CORE
+        self.threads = run.threads or (1 if density.holds_gil else per_core * cores())
 
-    def progress(self, run: Run) -> monitor.Progress:
-        total, label = len(self.states) * self.draws, type(self.job.method).__name__
-        return monitor.Progress(run.progress, total, label, "draws")
+    def unfinished(self) -> dict[int, Segment]:
+        if self.done == self.total and self.method.leaves_empty_modes and not self.earlier:
+            self._restart(self._in_empty_modes())
+        last = self.first + self.draws
+        return {
+            i: Segment(self.states[i], end, last, self._room(i, end) if self.is_local else None)
+            for i, end in enumerate(self.ends)
+            if end < last
+        }
 
-    def unfinished(self) -> list[int]:
-        return [index for index, done in enumerate(self.done) if done < self.draws]
+    def _room(self, index: int, first: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.rows[index, first:], self.stats[index, first:]
 
-    def unfilled(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        start = self.first + self.done[index]
-        return self.rows[index, start:], self.stats[index, start:]
+    def accept(self, index: int, reached: Segment) -> None:
+        for room, made in zip(self._room(index, reached.first), reached.room or ()):
+            room[: len(made), : made.shape[1]] = made
+        self.states[index], self.ends[index] = reached.state, reached.end
+        self.done = sum(self.ends) - len(self.ends) * self.first
 
-    def strays(self) -> dict[int, modes.Visit]:
-        """The first draws of each chain that began in a mode with no mass, if it may start anew."""
-        if self.earlier or self._assembled or not self.job.method.leaves_empty_modes:
-            return {}
-        if self._strays is None:
-            self._strays = self._find_strays()
-        is_allowed = restarts(self.states) + len(self._strays) <= _RESTARTS * len(self.states)
-        return self._strays if is_allowed else {}
+    def result(self, workers: Workers) -> Posterior:
+        # On another thread, Ctrl-C cannot leave the rows half converted.
+        post = workers.submit(lambda: self._posterior).result()
+        assert post is not None
+        post.verdict  # noqa: B018, cached here so that Ctrl-C during it loses nothing
+        return post
 
-    def _find_strays(self) -> dict[int, modes.Visit]:
+    def salvage(self) -> tuple[Posterior | None, str]:
+        if post := self._posterior:
+            return post, f"after {post.chains} chains had {post.draws} draws each"
+        return None, "in warm-up"
+
+    def _in_empty_modes(self) -> dict[int, modes.Visit]:
+        """The first draws of each chain that began in a mode with no mass."""
         heights, n = self.stats[:, 0, _LP], self.joint.dimension
         suspects = np.flatnonzero(heights < heights.max() - modes.height_margin(n)).tolist()
         if not suspects:
             return {}
-        high, density = self._visit(int(heights.argmax())), Machine(self.job.density)
-        key = stream_key(self.job.seed, "modes")
+        high, density = self._visit(int(heights.argmax())), Machine(self.sampler.density)
+        key = stream_key(self.sampler.seed, "modes")
         return {
             index: low
             for index, low in zip(suspects, map(self._visit, suspects))
@@ -238,111 +247,55 @@ class Results:
     def _visit(self, index: int) -> modes.Visit:
         """A chain's first draws, with those that a short run has not made yet."""
         state, made = self.states[index], min(self.draws, modes.JUDGED_DRAWS)
-        chain = self.job.chain(state, monitor.signals(1)[0])
-        more = self.job.method.look_ahead(chain, state, modes.JUDGED_DRAWS - made)
+        chain = self.sampler.chain(state, new_signals())
+        more = self.method.look_ahead(chain, state, modes.JUDGED_DRAWS - made)
         return modes.Visit(
             np.concatenate([self.rows[index, :made, : self.joint.dimension], more.thetas]),
             np.concatenate([self.stats[index, :made, _LP], more.heights]),
         )
 
-    def restart(self, strays: dict[int, modes.Visit], starts: Starts) -> None:
-        """A chain that left its mode unaided warms up again where it went, which may be new."""
-        self._strays = None
-        for index, visit in strays.items():
-            count, has_left = restarts([self.states[index]]) + 1, modes.stay(visit) < len(visit[0])
-            theta = visit.thetas[-1] if has_left else starts.find(index, count)
+    def _restart(self, visits: dict[int, modes.Visit]) -> None:
+        """Start these chains again. One that left its mode unaided warms up where it went."""
+        if restarts(self.states) + len(visits) > _RESTARTS * len(self.states):
+            return
+        for index, visit in visits.items():
+            count = restarts([self.states[index]]) + 1
+            has_left = modes.stay(visit) < len(visit.thetas)
+            theta = visit.thetas[-1] if has_left else self.starts.find(index, count)
             state = {"theta": theta, "chain": np.array(index), "restarts": np.array(count)}
-            self.states[index], self.done[index] = state, 0
+            self.accept(index, Segment(state, 0, 0, None))
 
-    def assemble(self, unless_strays: bool = False) -> None:
-        """Convert the rows, once. On any thread but the main one, Ctrl-C cannot cut that short."""
-        with self._assembling:
-            if not self._assembled and not (unless_strays and self.strays()):
-                self._assembled.append(self._assemble())
-
-    def posterior(self) -> Posterior | None:
-        """The draws so far."""
-        if not self._assembled:
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(self.assemble).result()
-        return self._assembled[0]
-
-    def _assemble(self) -> Posterior | None:
-        """After a stop, every chain cut to the shortest, unless leaving some out keeps far more."""
-        lengths = [self.first + done for done in self.done]
-        length = max(lengths, key=lambda least: least * sum(n >= least for n in lengths))
-        length = min(lengths) if 2 * min(lengths) >= length or self.earlier else length
+    @cached_property
+    def _posterior(self) -> Posterior | None:
+        """The draws so far. Chains are cut to the shortest, unless dropping some keeps far more."""
+        ends, first, size = self.ends, self.first, self.values.output_size
+        length = max(ends, key=lambda least: least * sum(end >= least for end in ends))
+        length = min(ends) if 2 * min(ends) >= length or self.earlier else length
         if not length:
             return None
-        kept = [index for index, n in enumerate(lengths) if n >= length]
-        natural, is_whole = Machine(self.job.values), min(self.done) == self.draws
+        kept = [index for index, end in enumerate(ends) if end >= length]
+        states, natural = [self._state_at(index, length) for index in kept], Machine(self.values)
         for index in kept:
-            if extra := lengths[index] - length:
-                self._rewind(index, length, extra)
-            natural.map_in_place(self.rows[index, self.first : length])
-        chosen: Any = slice(None) if len(kept) == len(lengths) else kept
-        rows, stats = self.rows[chosen, :length], self.stats[chosen, :length]
-        method = self.job.method
+            natural.map_in_place(self.rows[index, first:length])
+        chosen = slice(None) if len(kept) == len(ends) else kept
+        rows, stats = self.rows[chosen, :length, :size], self.stats[chosen, :length]
         if self.earlier:
-            rows[:, : self.first, : self.job.values.output_size] = self.earlier.table
-            for column, name in enumerate(method.stat_names):
-                stats[:, : self.first, column] = self.earlier.stats[name]
+            rows[:, :first] = self.earlier.table
+            for column, name in enumerate(self.method.stat_names):
+                stats[:, :first, column] = self.earlier.stats[name]
         named: dict[str, np.ndarray] = {
             name: stats[..., column].astype(_WHOLE_STATS.get(name, np.float64), copy=False)
-            for column, name in enumerate(method.stat_names)
+            for column, name in enumerate(self.method.stat_names)
         }
-        trace, states = self.joint.trace, [self.states[index] for index in kept]
-        return Posterior(
-            rows[..., : self.job.values.output_size], layout_of(self.joint.values, trace), named,
-            replace(method, draws=length, chains=len(kept)),  # type: ignore[type-var]
-            self.job.seed, trace, states, partial=not is_whole,
-        )  # fmt: skip
+        method = replace(self.method, draws=length, chains=len(kept))  # type: ignore[type-var]
+        trace, seed = self.joint.trace, self.sampler.seed
+        layout, is_partial = layout_of(self.joint.values, trace), self.done < self.total
+        return Posterior(rows, layout, named, method, seed, trace, states, partial=is_partial)
 
-    def _rewind(self, index: int, length: int, extra: int) -> None:
-        state = self.states[index]
-        if length == self.first:
-            assert self.earlier is not None
-            self.states[index] = self.earlier.states[index]
-        else:
-            state["theta"] = self.rows[index, length - 1, : len(state["theta"])].copy()
-            state["iteration"] = state["iteration"] - extra
-
-
-def _run(job: Job, results: Results, run: Run) -> None:
-    if run.executor is None:
-        _run_on_threads(job, results, run)
-    else:
-        from foerster.inference.remote import run_chains
-
-        run_chains(job, results, run)
-
-
-def _run_on_threads(job: Job, results: Results, run: Run) -> None:
-    signals = monitor.signals(len(results.states))
-    signals[:, DONE] = results.done
-    running: dict[int, Chain] = {}
-
-    def run_chain(index: int) -> None:
-        if not signals[index, STOP]:
-            state = results.states[index]
-            running[index] = job.chain(state, signals[index])
-            results.done[index] = job.run(running[index], state, *results.unfilled(index))
-            del running[index]
-            if not results.unfinished():
-                results.assemble(unless_strays=True)
-
-    def tick() -> None:
-        for chain in running.copy().values():
-            if chain.machine.failures:  # it raises the failure as soon as it stops
-                chain.signals[STOP] = 1
-        warming = signals[signals[:, DONE] == 0, WARMED].sum()
-        progress.update(signals[:, DONE].sum(), f"warm-up {warming:,}" if warming else "")
-
-    # In a long run a thread per chain keeps them abreast, so that Ctrl-C finds draws in each.
-    per_core = 1 if job.density.cost * results.draws < _BRIEF else 4
-    threads = run.threads or (1 if job.density.holds_gil else per_core * cores())
-    with results.progress(run) as progress, ThreadPoolExecutor(threads) as pool:
-        try:
-            monitor.watch([pool.submit(run_chain, index) for index in results.unfinished()], tick)
-        finally:
-            signals[:, STOP] = 1
+    def _state_at(self, index: int, length: int) -> State:
+        """A chain's state, rewound to where it had `length` draws."""
+        if self.earlier and length == self.first:
+            return self.earlier.states[index]
+        state, extra = self.states[index], self.ends[index] - length
+        theta = self.rows[index, length - 1, : self.joint.dimension].copy()
+        return state | {"theta": theta, "iteration": np.array(state["iteration"] - extra)}

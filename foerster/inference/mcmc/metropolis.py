@@ -12,7 +12,6 @@ from foerster.inference.mcmc import modes, random_walk
 from foerster.inference.mcmc.chains import Chain, ChainMethod
 from foerster.inference.mcmc.metropolis_warmup import warm_up
 from foerster.inference.mcmc.starts import State
-from foerster.inference.monitor import STOP
 from foerster.options import require_count, require_number
 
 _NOTABLE = -5.0  # the log of the least share of the mass for which a scout's mode is reported
@@ -60,7 +59,7 @@ class Metropolis(ChainMethod):
             return own
         other, _ = warm_up(chain, peak, None, None, is_scouted=False)
         low, high = (self.look_ahead(chain, state, modes.JUDGED_DRAWS) for state in (own, other))
-        if chain.signals[STOP]:
+        if chain.is_stopped:
             return own
         gap = modes.shortfall(low, high, chain.machine, chain.key)
         if gap > modes.mass_margin(len(theta)) and modes.stay(low) == modes.JUDGED_DRAWS:
@@ -69,9 +68,8 @@ class Metropolis(ChainMethod):
 
     def advance(self, chain: Chain, state: State, thetas: np.ndarray, stats: np.ndarray) -> int:
         theta, factor, first = state["theta"], state["factor"], int(state["iteration"])
-        settings = random_walk.Settings(*chain.key, chain.index, 0, chain.monitor)
         done = random_walk.sample(
-            chain.machine.handle, settings, theta, factor, state["scale"],
+            chain.machine.handle, chain.link, theta, factor, state["scale"],
             state.get("centre", np.empty(0)), first, int(self.thin or max(1, len(theta) // 2)),
             thetas, stats, buffer(random_walk.heap_size(factor)),
         )  # fmt: skip

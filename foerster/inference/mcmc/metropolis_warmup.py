@@ -13,8 +13,9 @@ from foerster.engine.numeric.vectors import add, copy, fill, scaled
 from foerster.engine.vm.interpreter import Handle, run
 from foerster.inference.mcmc import random_walk
 from foerster.inference.mcmc.chains import Chain
-from foerster.inference.mcmc.random_walk import READINESS, SIZE, Settings, Walk
+from foerster.inference.mcmc.random_walk import READINESS, SIZE, Walk
 from foerster.inference.mcmc.starts import State
+from foerster.inference.signals import Link
 
 _FULL_COVARIANCE_UP_TO = 150
 _SCOUTS, _SCOUTED_UP_TO = 8, 20
@@ -30,7 +31,7 @@ def _scout(
 
     The chain goes on from the end of its own walk, which comes last.
     """
-    n, s, places = thetas.columns, w.settings, zeros(heap, 2, thetas.columns)
+    n, s, places = thetas.columns, w.link, zeros(heap, 2, thetas.columns)
     start, shift = row(places, 0), row(places, 1)
     copy(n, start, w.position)
     first_size, height = w.scale[SIZE], -math.inf
@@ -80,13 +81,13 @@ def _refit(w: Walk, thetas: Matrix, moves: float, block: Matrix) -> None:
 
 @kernel
 def _warm_up(
-    tape: Handle, s: Settings, theta: np.ndarray, factor: np.ndarray, scale: np.ndarray,
+    tape: Handle, link: Link, theta: np.ndarray, factor: np.ndarray, scale: np.ndarray,
     centre: np.ndarray, scouts: int, peak: np.ndarray, windows: np.ndarray, kept: np.ndarray,
     memory: np.ndarray,
 ) -> bool:  # fmt: skip
     """Whether to screen proposals. Each window is a number of states, and of steps apart."""
     n, heap, screens, moves, lost = len(theta), open_heap(memory), False, 0.0, 0
-    w = random_walk.begin(heap, tape, s, theta, factor, pointer(scale))
+    w = random_walk.begin(heap, tape, link, True, theta, factor, pointer(scale))
     thetas, stats = Matrix(pointer(kept), len(kept), n, n), zeros(heap, 1, 2 * len(kept)).start
     block = zeros(heap, len(factor), _BLOCK)
     _scout(heap, w, scouts, thetas, stats, pointer(peak))
@@ -134,7 +135,7 @@ def warm_up(
     )
     centre, peak, scouts = np.empty(n), theta.copy(), _SCOUTS * (is_scouted and n <= _SCOUTED_UP_TO)
     screens = _warm_up(
-        chain.machine.handle, Settings(*chain.key, chain.index, 1, chain.monitor), theta, factor,
+        chain.machine.handle, chain.link, theta, factor,
         scale, centre, scouts, peak, np.array(windows), chain.room(most * n).reshape(most, n),
         buffer(size),
     )  # fmt: skip

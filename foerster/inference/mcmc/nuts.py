@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from foerster.inference.mcmc.chains import Chain, ChainMethod
-from foerster.inference.mcmc.nuts_warmup import Walker, warm_up
+from foerster.inference.mcmc.nuts_warmup import Transitions, warm_up
 from foerster.inference.mcmc.starts import State
 from foerster.inference.mcmc.trajectory import DEEPEST, Stats
 from foerster.options import require_count, require_number
@@ -43,4 +43,4 @@ class NUTS(ChainMethod):
         return warm_up(chain, theta, self.warmup, self.target_accept, self.max_depth)
 
     def advance(self, chain: Chain, state: State, thetas: np.ndarray, stats: np.ndarray) -> int:
-        return Walker(chain, state, self.max_depth).run(thetas, stats)
+        return Transitions(chain, state, self.max_depth).run(thetas, stats)

@@ -10,33 +10,55 @@ from foerster.inference.mcmc import banded, metric, trajectory
 from foerster.inference.mcmc.chains import Chain
 from foerster.inference.mcmc.preconditioner import Preconditioner
 from foerster.inference.mcmc.starts import State
-from foerster.inference.mcmc.trajectory import (
-    DEEPEST,
-    LOG_STEP,
-    MEAN_LOG_STEP,
-    TARGET,
-    TUNED,
-    Settings,
-    Stats,
-)
-from foerster.inference.monitor import STOP
+from foerster.inference.mcmc.trajectory import LOG_STEP, MEAN_LOG_STEP, TARGET, TUNED, Stats
 
 _LP, _STEPS, _ERROR = map(Stats._fields.index, ("lp", "n_steps", "max_energy_error"))
 _NO_ROWS = np.empty((0, 0))
-_WIDEST_WINDOW = 240  # two of these, with their gradients, fit where 1,000 draws will go
-_LONGEST = 2000
+
+# The start. Scales come from the first gradient, so that a steep coordinate takes small steps.
+_FIRST_LOG_STEP = -1.0
+_STEEPEST = 1e20  # a slope beyond this tells of a wall, and not of a scale
+_LONGEST = 2000  # transitions, after which warm-up ends however it stands
+_STEP_SHARE = 0.4  # of a warm-up of fixed length, which tunes the step size alone
 _NEW_MODE = 10.0  # with the dimension, a rise in log density that no chain makes within one mode
-_MAX_RANK = 256
-_ALWAYS_DENSE = 32
-_FIT_NANOSECONDS = 1e6
-_FAR_FROM_GAUSSIAN = 0.25  # as `metric.fit` measures it
-# Divergences are too rare for warm-up to count, but large energy errors are ten times as common,
-# and near a Gaussian they never happen. Each pair is an error, and the acceptance it calls for.
-_CAUTION = ((8.0, 0.9), (100.0, 0.95), (30.0, 0.98), (30.0, 0.99))
+_CLIMB, _CLIMB_PER_ROOT = 3, 2  # a rise of 3 + 2√n is about three sds of a log density
+
+# The metric's windows. Gradients say much of a posterior's shape, so they can start very short.
+_FIRST_WINDOW, _SHORTEST_WINDOW, _GROWTH = 10, 5, 1.8
+_WIDEST_WINDOW = 240  # two of these, with their gradients, fit where 1,000 draws will go
+_PATIENCE = 100  # transitions, after which windows grow even on a climb
+# A poor metric makes long trajectories, and short ones tell enough to improve it. So the depth is
+# held to 5, and one more for every 15 transitions in the window and every 100 before it.
+_FIRST_DEPTH, _WINDOW_PER_DEPTH, _PAST_PER_DEPTH = 5, 15, 100
+# Once a fit to 20 draws gives trajectories this short, the next window may be the last.
+_SHORT_TRAJECTORY, _TRUSTED_DRAWS = 10, 20
+
+# The metric's form. The longer trajectories are, the more a richer metric can gain.
+_BANDED_FROM = 20  # steps in a trajectory, beyond which the Hessian is worth probing
+_FIRST_RANK, _MAX_RANK = 8, 256
+_ALWAYS_DENSE = 32  # dimensions, up to which a dense fit is cheap
+_SPARE_DRAWS = 6  # beyond 1.25 for each dimension, which make a dense fit stable
+_ALWAYS_FITTED, _FIT_NANOSECONDS = 100, 1e6  # a shorter, cheaper window gets only a diagonal
+# The nanoseconds of a leapfrog step beside its tape: fixed, per coordinate and per band entry.
+_STEP_COST, _COORDINATE_COST, _BAND_COST = 60, 0.8, 1.2
+
+# The draws that a last fit rests on. Near a Gaussian, where `metric.fit` finds no misfit, few do.
+_GAUSSIAN, _FAR_FROM_GAUSSIAN = 0.02, 0.25
+_LONG_TRAJECTORY = 32  # steps, which hint at directions that a low rank has not found yet
+_INCOMPLETE_DRAWS = 300  # for a metric that may lack directions
+_FIT_DRAWS = 20, 600, 130  # the fewest, the more for each unit of misfit, and the most more
+_TUNING_DRAWS = 55, 700, 210  # likewise for the step size
+
+# The step size. Divergences are too rare for warm-up to count, but large energy errors are ten
+# times as common, and near a Gaussian they never happen.
+_ACCEPTANCE, _WARY_ACCEPTANCE = 0.8, 0.9
+_CAUTION = ((8.0, 0.9), (100.0, 0.95), (30.0, 0.98), (30.0, 0.99))  # an error, and its acceptance
+_RETREAT = 0.25  # in log step, when the acceptance is raised
+_RETUNED, _RETUNING_DRAWS = 20, 80  # tuning then goes on as if 20 in, gently, for 80 or more
 
 
-class Walker:
-    """A chain and its state, which the kernel moves."""
+class Transitions:
+    """NUTS's kernel, bound to a chain and its state."""
 
     def __init__(self, chain: Chain, state: State, max_depth: int) -> None:
         self.chain, self.state, self.max_depth = chain, state, int(max_depth)
@@ -46,28 +68,33 @@ class Walker:
 
     def run(
         self, thetas: np.ndarray, stats: np.ndarray, gradients: np.ndarray = _NO_ROWS,
-        depth: int = DEEPEST, tunes: bool = False, wild: float = math.inf,
+        depth: int = trajectory.DEEPEST, tunes: bool = False, max_error: float = math.inf,
     ) -> int:  # fmt: skip
+        """The number of transitions made, which is one for each row unless they end early."""
         chain, state, depth = self.chain, self.state, min(depth, self.max_depth)
         first = int(state["iteration"])
-        settings = Settings(*chain.key, chain.index, first, depth, int(tunes), chain.monitor)
+        schedule = trajectory.Schedule(first, depth, tunes, max_error, self.ceiling)
         done = trajectory.sample(
-            chain.machine.handle, self.preconditioner, settings, state["tuning"], state["theta"],
-            thetas, gradients, stats, wild, self.ceiling,
+            chain.machine.handle, self.preconditioner, chain.link, schedule, state["tuning"],
+            state["theta"], thetas, gradients, stats,
             trajectory.memory_for(self.preconditioner, depth),
         )  # fmt: skip
         chain.finish_slice(state, done)
         return done
 
-    def tune(self, count: int, wild: float = math.inf) -> np.ndarray:
-        """The statistics of transitions that tune the step size, up to any that is `wild`."""
+    def tune(self, count: int, max_error: float = math.inf) -> np.ndarray:
+        """The statistics of transitions that tune the step size, up to any above `max_error`."""
         stats = np.empty((count, len(Stats._fields)))
-        return stats[: self.run(_NO_ROWS, stats, tunes=True, wild=wild)]
+        return stats[: self.run(_NO_ROWS, stats, tunes=True, max_error=max_error)]
 
     def climbed(self, stats: np.ndarray) -> bool:
         """Whether the log density rose by more than it wanders in equilibrium, about √(n/2)."""
         lp = stats[:, _LP].tolist()
-        return min(lp[len(lp) // 2 :]) - lp[0] > 3 + 2 * math.sqrt(self.n)
+        return min(lp[len(lp) // 2 :]) - lp[0] > _CLIMB + _CLIMB_PER_ROOT * math.sqrt(self.n)
+
+
+def _draws_for(misfit: float, fewest: int, per_unit: int, most: int) -> float:
+    return fewest + min(per_unit * misfit, most)
 
 
 def warm_up(
@@ -77,109 +104,106 @@ def warm_up(
     n = len(theta)
     slopes = np.abs(chain.machine.map(theta[None])[0, :n])
     tuning = np.zeros(4)
-    tuning[LOG_STEP] = tuning[MEAN_LOG_STEP] = -1.0
-    tuning[TARGET] = 0.8
-    scale = 1 / np.sqrt(np.minimum(np.maximum(slopes, 1.0), 1e20))
+    tuning[LOG_STEP] = tuning[MEAN_LOG_STEP] = _FIRST_LOG_STEP
+    scale = 1 / np.sqrt(np.minimum(np.maximum(slopes, 1.0), _STEEPEST))
     start = Preconditioner(scale, np.empty((0, n)), np.empty(0), banded.NONE)
     state = {"theta": theta.copy(), "iteration": np.array(0), "tuning": tuning, **start._asdict()}
-    walker = Walker(chain, state, max_depth)
+    nuts = Transitions(chain, state, max_depth)
     if length is not None:
-        misfit = _learn_metric(walker, length - length * 2 // 5)
-        _settle_step(walker, misfit, length - int(state["iteration"]), target)
-    while length is None and int(state["iteration"]) < _LONGEST and not chain.signals[STOP]:
-        tuning[TARGET] = 0.8
-        stats = _settle_step(walker, _learn_metric(walker, None), None, target)
-        if not (len(stats) and (stats[-1, _LP] > walker.ceiling or walker.climbed(stats))):
+        misfit = _learn_metric(nuts, length - int(length * _STEP_SHARE))
+        _settle_step(nuts, misfit, length - int(state["iteration"]), target)
+    while length is None and int(state["iteration"]) < _LONGEST and not chain.is_stopped:
+        stats = _settle_step(nuts, _learn_metric(nuts, None), None, target)
+        if not (len(stats) and (stats[-1, _LP] > nuts.ceiling or nuts.climbed(stats))):
             break
-        walker.ceiling = math.inf
-    return state | walker.preconditioner._asdict()
+        nuts.ceiling = math.inf
+    return state | nuts.preconditioner._asdict()
 
 
-def _learn_metric(walker: Walker, length: int | None) -> float:
-    """Refit the metric after each of a run of growing windows, and return the last fit's misfit."""
-    chain, n, count, earlier, misfit = walker.chain, walker.n, 10, 0, 1.0
-    cost = chain.machine.tape.cost + 60 + 0.8 * n
+def _learn_metric(nuts: Transitions, length: int | None) -> float:
+    """The last misfit of the metric, which is refitted after each of a run of growing windows.
+
+    A fit uses its own window and the one before. While the chain still climbs towards the
+    posterior, it uses only the last two thirds of its own.
+    """
+    chain, n, count, earlier, misfit = nuts.chain, nuts.n, _FIRST_WINDOW, 0, 1.0
+    nuts.state["tuning"][TARGET] = _ACCEPTANCE
     widest = _WIDEST_WINDOW if length is None else length
     thetas, gradients = chain.room(2 * n * (length or 2 * widest)).reshape(2, -1, n)
-    while not chain.signals[STOP]:
-        done = int(walker.state["iteration"])
+    while not chain.is_stopped:
+        done = int(nuts.state["iteration"])
         left = (_LONGEST if length is None else length) - done
-        if left < 5:
+        if left < _SHORTEST_WINDOW:
             break
         count = count if left > 2 * count else min(left, widest)
-        end = earlier + count
-        # A poor metric makes long trajectories, and short ones tell enough to improve it.
-        depth = 5 + count // 15 + done // 100
-        stats = np.empty((count, len(Stats._fields)))
-        walker.run(thetas[earlier:end], stats, gradients[earlier:end], depth, tunes=True)
-        if chain.signals[STOP]:
+        end, stats = earlier + count, np.empty((count, len(Stats._fields)))
+        depth = _FIRST_DEPTH + count // _WINDOW_PER_DEPTH + done // _PAST_PER_DEPTH
+        nuts.run(thetas[earlier:end], stats, gradients[earlier:end], depth, tunes=True)
+        if chain.is_stopped:
             break
-        arriving = walker.climbed(stats)
-        first = earlier + count // 3 if arriving else 0
+        climbing = nuts.climbed(stats)
+        first = earlier + count // 3 if climbing else 0
         steps = sum(stats[count // 2 :, _STEPS].tolist()) / (count - count // 2)
         misfit, needed, balanced = _refit(
-            walker, thetas[first:end], gradients[first:end], steps if done else 0, cost, arriving
+            nuts, thetas[first:end], gradients[first:end], steps if done else 0, climbing
         )
-        if length is None and not arriving and end >= needed and balanced:
-            walker.ceiling = max(stats[:, _LP].tolist()) + _NEW_MODE + n
+        if length is None and not climbing and end >= needed and balanced:
+            nuts.ceiling = max(stats[:, _LP].tolist()) + _NEW_MODE + n
             break
         for flat in (thetas.ravel(), gradients.ravel()):  # flat, they move without a copy
             flat[: count * n] = flat[earlier * n : end * n]
-        earlier = 0 if arriving else count
-        if (done and not arriving) or done > 100:
-            # With trajectories this short, a fit on the way to the last one would gain nothing.
-            is_close = length is None and steps < 10 and end - first > 20
+        earlier = 0 if climbing else count
+        if (done and not climbing) or done > _PATIENCE:
+            is_close = length is None and steps < _SHORT_TRAJECTORY and end - first > _TRUSTED_DRAWS
             rest = (int(needed) + 1 - count) * is_close
-            count = min(max(count * 9 // 5, rest), widest)
+            count = min(max(int(count * _GROWTH), rest), widest)
     return misfit
 
 
 def _refit(
-    walker: Walker,
-    thetas: np.ndarray,
-    gradients: np.ndarray,
-    steps: float,
-    cost: float,
-    arriving: bool,
+    nuts: Transitions, thetas: np.ndarray, gradients: np.ndarray, steps: float, climbing: bool
 ) -> tuple[float, float, bool]:
-    """As `metric.fit`, but second comes the number of draws that a final fit should rest on.
+    """A new metric's misfit, the draws that a last fit needs, and whether the gradients balance.
 
-    `steps` is the recent length of a trajectory: the longer, the more a richer metric can gain.
+    `steps` is the recent length of a trajectory, or 0 if that is not known yet.
     """
-    chain, n, old = walker.chain, walker.n, walker.preconditioner
-    if steps > 20 or old.series.size:
+    chain, n, old, count = nuts.chain, nuts.n, nuts.preconditioner, len(thetas)
+    cost = chain.machine.tape.cost + _STEP_COST + _COORDINATE_COST * n
+    if steps > _BANDED_FROM or old.series.size:
         old = old._replace(series=banded.fit(chain.machine, chain.spans, thetas, old.scale))
-    count = len(thetas)
-    most = min(8 + int(steps) // 2 + 2 * len(old.basis), count // 2, _MAX_RANK)
-    if n <= _ALWAYS_DENSE and count >= n + n // 4 + 6 and not arriving:
+    most = min(_FIRST_RANK + int(steps) // 2 + 2 * len(old.basis), count // 2, _MAX_RANK)
+    if n <= _ALWAYS_DENSE and count >= n + n // 4 + _SPARE_DRAWS and not climbing:
         most = n if steps else 0
-    elif count < 100 and steps * count * cost < _FIT_NANOSECONDS:
-        most = 0  # drawing more under a diagonal metric is cheaper than fitting a better one
+    elif count < _ALWAYS_FITTED and steps * count * cost < _FIT_NANOSECONDS:
+        most = 0
     with banded.as_innovations(old.series, thetas, gradients):
-        new, misfit, balanced = metric.fit(
-            thetas, gradients, old, most, cost + 1.2 * old.series.size
-        )
-    walker.preconditioner, walker.state["tuning"][TUNED] = new, 0
-    is_complete = most >= n or misfit < 0.02 or (len(new.basis) < most // 2 and steps < 32)
-    return misfit, 20 + min(600 * misfit, 130) if is_complete else 300, balanced
+        cost += _BAND_COST * old.series.size
+        new, misfit, balanced = metric.fit(thetas, gradients, old, most, cost)
+    nuts.preconditioner, nuts.state["tuning"][TUNED] = new, 0
+    has_spare_rank = len(new.basis) < most // 2 and steps < _LONG_TRAJECTORY
+    is_complete = most >= n or misfit < _GAUSSIAN or has_spare_rank
+    return misfit, _draws_for(misfit, *_FIT_DRAWS) if is_complete else _INCOMPLETE_DRAWS, balanced
 
 
 def _settle_step(
-    walker: Walker, misfit: float, length: int | None, target: float | None
+    nuts: Transitions, misfit: float, length: int | None, target: float | None
 ) -> np.ndarray:
-    """Tune the step size. Without a `target`, shorten it while trajectories come near diverging."""
-    tuning = walker.state["tuning"]
-    tuning[TARGET] = target or (0.9 if misfit > _FAR_FROM_GAUSSIAN else 0.8)
+    """The statistics of the transitions that tune the step size.
+
+    Without a `target`, the acceptance is raised while trajectories come near diverging.
+    """
+    tuning = nuts.state["tuning"]
+    tuning[TARGET] = target or (_WARY_ACCEPTANCE if misfit > _FAR_FROM_GAUSSIAN else _ACCEPTANCE)
     stages = [stage for stage in _CAUTION if stage[1] > tuning[TARGET] and target is None]
-    count = 55 + int(min(700 * misfit, 210)) if length is None else length // 2
-    later = max(count * 2 // 3, 80) if length is None else length // 2 // len(_CAUTION)
+    count = int(_draws_for(misfit, *_TUNING_DRAWS)) if length is None else length // 2
+    later = max(count * 2 // 3, _RETUNING_DRAWS) if length is None else count // len(_CAUTION)
     windows = []
-    for wild, higher in [*stages, (math.inf, 1.0)]:
-        windows.append(walker.tune(count, wild))
-        if not (windows[-1][-1:, _ERROR] > wild).any():
+    for max_error, higher in [*stages, (math.inf, 1.0)]:
+        windows.append(nuts.tune(count, max_error))
+        if not (windows[-1][-1:, _ERROR] > max_error).any():
             break
-        tuning[LOG_STEP] = tuning[MEAN_LOG_STEP] - 0.25
-        tuning[TARGET], tuning[TUNED], count = higher, 20, later
+        tuning[LOG_STEP] = tuning[MEAN_LOG_STEP] - _RETREAT
+        tuning[TARGET], tuning[TUNED], count = higher, _RETUNED, later
     if length is not None:
-        walker.tune(length - sum(map(len, windows)))
+        nuts.tune(length - sum(map(len, windows)))
     return np.concatenate(windows)

@@ -12,33 +12,26 @@ import numpy as np
 
 from foerster.engine.native.jit import inner, kernel
 from foerster.engine.native.lanes import Cursor, Lanes, fma, sweep
-from foerster.engine.native.memory import Pointer, at, doubles, integers, pointer
+from foerster.engine.native.memory import Pointer, at, doubles, pointer
 from foerster.engine.numeric.heap import Matrix, lay_out, matrix_size, open_heap, row, zeros
 from foerster.engine.numeric.matrices import add_rows
 from foerster.engine.numeric.portable import take_logs
 from foerster.engine.numeric.random import fill_normal, fill_uniform
 from foerster.engine.numeric.vectors import add_scaled, copy, fill, multiply
 from foerster.engine.vm.interpreter import Handle, run
-from foerster.inference.monitor import DONE, STOP, WARMED
+from foerster.inference.signals import Link, count_one, is_stopped
 
 _BATCH = 64  # steps whose random numbers are made together
 _TRUST = 0.8  # the power of the screening Gaussian, which errs towards letting proposals pass
 SIZE, READINESS = range(2)  # the step's size, and how readily warm-up may change it
 
 
-class Settings(NamedTuple):
-    key0: int
-    key1: int
-    chain: int
-    warming: int
-    monitor: int
-
-
 class Walk(NamedTuple):
     """A step is size × z @ factor or, if `factor` has a single row, size × z × factor."""
 
     tape: Handle
-    settings: Settings
+    link: Link
+    warming: bool
     position: Pointer
     factor: Matrix
     scale: Pointer
@@ -55,11 +48,17 @@ def heap_size(factor: np.ndarray) -> int:
 
 @inner
 def begin(
-    heap: Pointer, tape: Handle, s: Settings, theta: np.ndarray, factor: np.ndarray, scale: Pointer
+    heap: Pointer,
+    tape: Handle,
+    link: Link,
+    warming: bool,
+    theta: np.ndarray,
+    factor: np.ndarray,
+    scale: Pointer,
 ) -> Walk:
     n = len(theta)
     return Walk(
-        tape, s, lay_out(heap, pointer(theta), 1, n).start,
+        tape, link, warming, lay_out(heap, pointer(theta), 1, n).start,
         lay_out(heap, pointer(factor), len(factor), n), scale, zeros(heap, _BATCH, n),
         zeros(heap, 1, _BATCH).start, zeros(heap, 1, _BATCH * n).start,
         zeros(heap, 1, n).start, zeros(heap, 1, n).start,
@@ -74,10 +73,10 @@ def _prepare(w: Walk, batch: int) -> None:
     most adapted steps are drawn towards one length (Yang and Rodríguez 2013), which keeps them
     symmetric. The rest stay normal, for places where the posterior is narrower.
     """
-    s, n, factor = w.settings, w.factor.columns, w.factor
-    fill_uniform(w.thresholds, _BATCH, s.key0, s.key1, 2 * s.chain + s.warming, batch, 0)
+    s, n, factor = w.link, w.factor.columns, w.factor
+    fill_uniform(w.thresholds, _BATCH, s.key0, s.key1, 2 * s.chain + w.warming, batch, 0)
     take_logs(_BATCH, w.thresholds)
-    fill_normal(w.normals, _BATCH * n, s.key0, s.key1, 2 * s.chain + s.warming, batch, 0)
+    fill_normal(w.normals, _BATCH * n, s.key0, s.key1, 2 * s.chain + w.warming, batch, 0)
     for step in range(_BATCH if w.scale[READINESS] > 0 else 0):
         z, squares = at(w.normals, step * n), 0.0
         for i in range(n):
@@ -126,7 +125,7 @@ def walk(
 
     Warm-up only tries the screen out. The second result counts the moves that it would have cost.
     """
-    tape, warming, monitor = w.tape, w.settings.warming, integers(w.settings.monitor)
+    tape, warming = w.tape, w.warming
     n, proposal, result = tape.input_size, doubles(tape.input), doubles(tape.output)
     target = 0.234 + 0.07 / n  # near the best rate for a Gaussian
     copy(n, proposal, w.position)
@@ -145,7 +144,7 @@ def walk(
                 continue
             add_scaled(n, proposal, w.position, size, row(w.steps, place))
             run(tape)
-            if monitor[STOP]:
+            if is_stopped(w.link):
                 return i, lost
             rise = result[0] - lp
             moves = threshold < rise < math.inf
@@ -160,19 +159,19 @@ def walk(
         for column in range(n):
             row(thetas, i)[column] = w.position[column]
         stats[2 * i], stats[2 * i + 1] = lp, accepted / thin
-        monitor[WARMED if warming else DONE] += 1
+        count_one(w.link)
     w.scale[SIZE] = size
     return thetas.rows, lost
 
 
 @kernel
 def sample(
-    tape: Handle, s: Settings, theta: np.ndarray, factor: np.ndarray, scale: np.ndarray,
+    tape: Handle, link: Link, theta: np.ndarray, factor: np.ndarray, scale: np.ndarray,
     centre: np.ndarray, first: int, thin: int, thetas: np.ndarray, stats: np.ndarray,
     memory: np.ndarray,
 ) -> int:  # fmt: skip
     """An empty `centre` means that no proposal is screened."""
-    w = begin(open_heap(memory), tape, s, theta, factor, pointer(scale))
+    w = begin(open_heap(memory), tape, link, False, theta, factor, pointer(scale))
     for j in range(len(centre)):
         w.centre[j] = centre[j]
     rows = Matrix(pointer(thetas), len(thetas), len(theta), thetas.shape[1])

@@ -1,7 +1,7 @@
 """The No-U-Turn sampler's kernel.
 
-Multinomial NUTS (Betancourt 2017, arXiv:1701.02434) with a unit metric. Preconditioning is a change
-of variables: a momentum p moves θ along T p, and a gradient g acts as the force Tᵀ g.
+Multinomial NUTS (Betancourt 2017, arXiv:1701.02434), with a unit metric in the coordinates that the
+preconditioner gives.
 """
 
 import math
@@ -10,19 +10,22 @@ from typing import NamedTuple
 import numpy as np
 
 from foerster.engine.native.jit import inlined, inner, kernel
-from foerster.engine.native.lanes import WIDTH, Cursor, Lanes, fma, sweep
-from foerster.engine.native.memory import Pointer, doubles, integers
+from foerster.engine.native.lanes import WIDTH, Cursor, Lanes, sweep
+from foerster.engine.native.memory import Pointer, doubles
 from foerster.engine.numeric.heap import Matrix, buffer, matrix_size, open_heap, row, zeros
 from foerster.engine.numeric.random import fill_normal, uniform
 from foerster.engine.numeric.scalars import exp
-from foerster.engine.numeric.vectors import add_scaled, copy, dot, multiply
+from foerster.engine.numeric.vectors import copy, dot
 from foerster.engine.vm.interpreter import Handle, run
-from foerster.inference.mcmc.preconditioner import Metric, Preconditioner, load, mix, run_filter
-from foerster.inference.monitor import DONE, STOP, WARMED
+from foerster.inference.mcmc.leapfrog import Phase, evaluate, leapfrog
+from foerster.inference.mcmc.preconditioner import Metric, Preconditioner, load
+from foerster.inference.signals import Link, count_one, is_stopped
 
 DIVERGENCE = 1000.0  # the energy error at which a trajectory is abandoned
-DEEPEST = 16
-_SETTLING = 15
+DEEPEST = 16  # doublings, each of which takes one bit of a single uniform for its direction
+_SETTLING = 15  # transitions that a step size needs to find its level
+_LARGEST_LOG_WEIGHT = 600.0  # so that a sum of weights cannot overflow
+_GAIN, _GAIN_DELAY = 3.0, 2.0  # tuning's t-th gain is 3 / √(t + 2), which starts bold
 
 
 class Stats(NamedTuple):
@@ -38,20 +41,14 @@ class Stats(NamedTuple):
     diverging: float
 
 
-class Settings(NamedTuple):
-    key0: int
-    key1: int
-    chain: int
+class Schedule(NamedTuple):
+    """A run of transitions, and what ends it early."""
+
     first: int  # the number of the first iteration, which keys its random numbers
     max_depth: int
-    tunes: int  # whether the step size changes
-    monitor: int
-
-
-class Point(NamedTuple):
-    position: Pointer
-    force: Pointer
-    momentum: Pointer
+    tunes: bool  # whether the step size changes
+    max_error: float  # in energy, once the step size has had time to find its level
+    ceiling: float  # on the log density
 
 
 class Span(NamedTuple):
@@ -74,27 +71,13 @@ def memory_for(p: Preconditioner, max_depth: int) -> np.ndarray:
 
 
 @inner
-def _point(work: Matrix, slot: int) -> Point:
-    return Point(row(work, 3 * slot), row(work, 3 * slot + 1), row(work, 3 * slot + 2))
+def _phase(work: Matrix, slot: int) -> Phase:
+    return Phase(row(work, 3 * slot), row(work, 3 * slot + 1), row(work, 3 * slot + 2))
 
 
 @inner
 def _span(work: Matrix, slot: int) -> Span:
     return Span(row(work, 3 * slot), row(work, 3 * slot + 1), row(work, 3 * slot + 2))
-
-
-@sweep
-def _drift(position: Cursor, theta: Cursor, step: Lanes, scale: Cursor, velocity: Cursor) -> None:
-    moved = fma(step * scale.get(), velocity.get(), position.get())
-    position.set(moved)
-    theta.set(moved)
-
-
-@sweep
-def _kick(momentum: Cursor, step: Lanes, force: Cursor) -> Lanes:
-    kicked = fma(step, force.get(), momentum.get())
-    momentum.set(kicked)
-    return kicked * kicked
 
 
 @sweep
@@ -106,7 +89,7 @@ def _copy_three(a: Cursor, b: Cursor, c: Cursor, x: Cursor, y: Cursor, z: Cursor
 
 
 @inner
-def _assign(n: int, target: Point | Span, source: Point | Span) -> None:
+def _assign(n: int, target: Phase | Span, source: Phase | Span) -> None:
     _copy_three(n, target[0], target[1], target[2], source[0], source[1], source[2])
 
 
@@ -147,73 +130,45 @@ def _turns(n: int, total: Pointer, old: Span, new: Span, are_leaves: bool) -> bo
     return not (a > 0) & (b > 0) & (c > 0) & (d > 0) & (e > 0) & (f > 0)
 
 
-@inlined
-def _evaluate(tape: Handle, metric: Metric, force: Pointer, scratch: Point) -> float:
-    """The log density at the tape's input, and the force there."""
-    n, result = tape.input_size, doubles(tape.output)
-    run(tape)
-    if metric.series.columns:
-        run_filter(n, result, row(metric.series, 0), row(metric.series, 1), True)
-    multiply(n, scratch.position if metric.basis.rows else force, metric.scale, result)
-    if metric.basis.rows:
-        mix(n, metric, force, scratch.position, scratch.force)
-    return result[n]
-
-
-@inlined
-def _leapfrog(
-    tape: Handle, metric: Metric, point: Point, step: float, scratch: Point
-) -> tuple[float, float]:
-    """Move `point` one step on, and return its log density and energy."""
-    n, velocity = tape.input_size, point.momentum
-    add_scaled(n, point.momentum, point.momentum, 0.5 * step, point.force)
-    if metric.basis.rows:
-        velocity = scratch.position
-        mix(n, metric, velocity, point.momentum, scratch.force)
-    if metric.series.columns:
-        moving = scratch.momentum
-        multiply(n, moving, metric.scale, velocity)
-        run_filter(n, moving, row(metric.series, 0), row(metric.series, 1), False)
-        add_scaled(n, point.position, point.position, step, moving)
-        copy(n, doubles(tape.input), point.position)
-    else:
-        _drift(n, point.position, doubles(tape.input), step, metric.scale, velocity)
-    log_density = _evaluate(tape, metric, point.force, scratch)
-    return log_density, 0.5 * _kick(n, point.momentum, 0.5 * step, point.force) - log_density
-
-
 @inner
 def _transition(
-    tape: Handle, metric: Metric, s: Settings, work: Matrix, iteration: int, step: float, lp: float
+    tape: Handle,
+    metric: Metric,
+    link: Link,
+    max_depth: int,
+    work: Matrix,
+    iteration: int,
+    step: float,
+    lp: float,
 ) -> Stats:
-    """Replace the draw in the workspace by the next. `lp` is its log density."""
-    n = tape.input_size
-    draw, candidate = _point(work, DRAW), _point(work, CANDIDATE)
-    forward, backward = _point(work, FORWARD), _point(work, BACKWARD)
-    scratch, whole = _point(work, SCRATCH), _span(work, WHOLE)
+    """The statistics of a transition that replaces the workspace's draw, of log density `lp`."""
+    n, key0, key1, chain = tape.input_size, link.key0, link.key1, link.chain
+    draw, candidate = _phase(work, DRAW), _phase(work, CANDIDATE)
+    forward, backward = _phase(work, FORWARD), _phase(work, BACKWARD)
+    scratch, whole = _phase(work, SCRATCH), _span(work, WHOLE)
     growing_total = _span(work, GROWING).total
-    fill_normal(draw.momentum, n, s.key0, s.key1, s.chain, iteration, 0)
+    fill_normal(draw.momentum, n, key0, key1, chain, iteration, 0)
     for end in (forward, backward):
         _assign(n, end, draw)
     copy(n, whole.total, draw.momentum)
     start_energy = energy = 0.5 * dot(n, draw.momentum, draw.momentum) - lp
-    directions, asked = int(uniform(s.key0, s.key1, s.chain, iteration, 0) * 2.0**32), 1
+    directions, asked = int(uniform(key0, key1, chain, iteration, 0) * 2.0**32), 1
     weight, acceptance, worst, steps, depth, ended = 1.0, 0.0, 0.0, 0, 0, False
-    while depth < s.max_depth and not ended:
+    while depth < max_depth and not ended:
         onward = directions >> depth & 1
         tip, far = (forward, backward) if onward else (backward, forward)
         copy(n, whole.last, tip.momentum)
         new = Span(tip.momentum, tip.momentum, tip.momentum)
         new_weight, threshold, new_lp, new_energy = 0.0, 0.0, lp, energy
         for leaf in range(1 << depth):
-            leaf_lp, leaf_energy = _leapfrog(tape, metric, tip, step if onward else -step, scratch)
+            leaf_lp, leaf_energy = leapfrog(tape, metric, tip, step if onward else -step, scratch)
             steps += 1
             error = leaf_energy - start_energy
-            if not -math.inf < error < DIVERGENCE or integers(s.monitor)[STOP]:
+            if not -math.inf < error < DIVERGENCE or is_stopped(link):
                 worst, ended = math.inf, True
                 break
             worst = max(worst, error)
-            leaf_weight = exp(min(-error, 600.0))
+            leaf_weight = exp(min(-error, _LARGEST_LOG_WEIGHT))
             acceptance += min(leaf_weight, 1.0)
             # Finished subtrees wait on a stack, a level each, like the digits of a binary counter.
             new, level = Span(tip.momentum, tip.momentum, tip.momentum), 0
@@ -232,13 +187,13 @@ def _transition(
                 _assign(n, candidate, tip)
                 new_lp, new_energy = leaf_lp, leaf_energy
                 if leaf + 1 < 1 << depth:
-                    threshold = new_weight / uniform(s.key0, s.key1, s.chain, iteration, asked)
+                    threshold = new_weight / uniform(key0, key1, chain, iteration, asked)
                     asked += 1
         if ended:
             break
         depth += 1
         if new_weight >= weight or (
-            uniform(s.key0, s.key1, s.chain, iteration, asked) * weight < new_weight
+            uniform(key0, key1, chain, iteration, asked) * weight < new_weight
         ):
             _assign(n, draw, candidate)
             lp, energy = new_lp, new_energy
@@ -256,34 +211,34 @@ LOG_STEP, MEAN_LOG_STEP, TUNED, TARGET = range(4)
 def _tune(tuning: np.ndarray, acceptance: float) -> None:
     """One Robbins-Monro step towards the target acceptance, with Polyak averaging."""
     tuning[TUNED] += 1
-    gain = 3.0 / math.sqrt(tuning[TUNED] + 2.0)
+    gain = _GAIN / math.sqrt(tuning[TUNED] + _GAIN_DELAY)
     tuning[LOG_STEP] += gain * (acceptance - tuning[TARGET])
     tuning[MEAN_LOG_STEP] += (tuning[LOG_STEP] - tuning[MEAN_LOG_STEP]) * 2 / (tuning[TUNED] + 1)
 
 
 @kernel
 def sample(
-    tape: Handle, preconditioner: Preconditioner, settings: Settings, tuning: np.ndarray,
-    theta: np.ndarray, thetas: np.ndarray, gradients: np.ndarray, stats: np.ndarray,
-    wild: float, ceiling: float, memory: np.ndarray,
+    tape: Handle, preconditioner: Preconditioner, link: Link, schedule: Schedule,
+    tuning: np.ndarray, theta: np.ndarray, thetas: np.ndarray, gradients: np.ndarray,
+    stats: np.ndarray, memory: np.ndarray,
 ) -> int:  # fmt: skip
-    """Move `theta` on once for each row of `stats`, and return how often that was before any stop.
+    """The number of transitions made from `theta`: one for each row of `stats`, unless stopped.
 
-    `thetas` and `gradients` are filled too, unless they have no rows. An energy error above `wild`
-    ends the run, once the step size has had time to find its level. So does a log density above
-    `ceiling`.
+    `thetas` and `gradients` are filled too, unless they have no rows.
     """
-    n, heap, monitor = tape.input_size, open_heap(memory), integers(settings.monitor)
+    n, heap = tape.input_size, open_heap(memory)
     metric = load(heap, preconditioner)
-    work = zeros(heap, _WORKSPACE_ROWS + 3 * settings.max_depth, n + WIDTH)  # for sixteen normals
-    draw = _point(work, DRAW)
+    work = zeros(heap, _WORKSPACE_ROWS + 3 * schedule.max_depth, n + WIDTH)  # for sixteen normals
+    draw = _phase(work, DRAW)
     for column in range(n):
         draw.position[column] = doubles(tape.input)[column] = theta[column]
-    lp = _evaluate(tape, metric, draw.force, _point(work, SCRATCH))
-    step = exp(tuning[LOG_STEP if settings.tunes else MEAN_LOG_STEP])
+    lp = evaluate(tape, metric, draw.force, _phase(work, SCRATCH))
+    step = exp(tuning[LOG_STEP if schedule.tunes else MEAN_LOG_STEP])
     for i in range(len(stats)):
-        done = _transition(tape, metric, settings, work, settings.first + i, step, lp)
-        if monitor[STOP]:
+        done = _transition(
+            tape, metric, link, schedule.max_depth, work, schedule.first + i, step, lp
+        )
+        if is_stopped(link):
             return i
         lp = done.lp
         for column in range(len(done)):
@@ -297,10 +252,11 @@ def sample(
             run(tape)
             for column in range(n):
                 gradients[i, column] = doubles(tape.output)[column]
-        if settings.tunes:
+        if schedule.tunes:
             _tune(tuning, done.acceptance_rate)
             step = exp(tuning[LOG_STEP])
-        monitor[WARMED if settings.tunes else DONE] += 1
-        if done.lp > ceiling or (done.max_energy_error > wild and tuning[TUNED] > _SETTLING):
+        count_one(link)
+        is_unstable = done.max_energy_error > schedule.max_error and tuning[TUNED] > _SETTLING
+        if is_unstable or done.lp > schedule.ceiling:
             return i + 1
     return len(stats)

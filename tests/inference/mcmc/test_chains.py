@@ -8,8 +8,7 @@ import pytest
 
 import foerster as fo
 from foerster import dist
-from foerster.inference import monitor
-from foerster.inference.mcmc import chains
+from foerster.inference import driver, monitor
 from tests.models import BOOK, ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Do not trust")
@@ -37,15 +36,15 @@ def test_500_draws_extended_by_500_equal_1000(method):
 def test_uneven_chains_are_rewound_and_keep_their_streams(monkeypatch, method, done, kept, draws):
     whole = fo.infer(GOLF, method(draws=100, chains=3), seed=1)
 
-    def stop_early(job, results, run):
-        for index in np.flatnonzero(done):
-            state, rooms = results.states[index], results.unfilled(index)
-            chain = job.chain(state, monitor.signals(1)[0])
-            results.done[index] = job.run(chain, state, *(x[: done[index]] for x in rooms))
+    def stop_early(loop):
+        for index, wanted in loop.job.unfinished().items():
+            if done[index]:
+                short = wanted._replace(room=tuple(x[: done[index]] for x in wanted.room))
+                loop.job.accept(index, loop.job.advance(short, driver.Budget(loop.workers)))
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(chains, "_run_on_threads", stop_early)
+        patch.setattr(driver._Loop, "run", stop_early)
         with pytest.raises(KeyboardInterrupt, match=rf"{draws} draws each. fo.partial\(\)"):
             fo.infer(GOLF, whole.method, seed=1)
     post = fo.partial()
@@ -88,7 +87,7 @@ def test_an_interrupt_in_warm_up_leaves_no_stale_draws(monkeypatch):
         raise KeyboardInterrupt
 
     monitor.keep("an older run", "")
-    monkeypatch.setattr(monitor, "watch", interrupt)
+    monkeypatch.setattr(driver, "wait", interrupt)
     with pytest.raises(KeyboardInterrupt, match="in warm-up"):
         fo.infer(GOLF, fo.Metropolis(warmup=10**9))
     with pytest.raises(ValueError, match="No run was interrupted"):

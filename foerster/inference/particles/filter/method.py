@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import numbers
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from foerster.inference.method import Method, Run
-from foerster.inference.monitor import Progress, interrupt
-from foerster.inference.particles.filter.run import Particles
-from foerster.inference.particles.resampling import scheme_number
+from foerster.inference.driver import Budget, Job, drive
+from foerster.inference.method import Run
+from foerster.inference.particles.filter.run import FilterOptions, Particles
+from foerster.inference.signals import DONE
+from foerster.inference.workers import Workers
 from foerster.model.trace import Trace
-from foerster.options import cores, require_count
+from foerster.options import cores
 from foerster.posterior.filtered import FilterPosterior
 
 _SLICE = 4e7  # nanoseconds of the tape's cost between looks at the progress bar and at Ctrl-C
@@ -21,7 +20,7 @@ _PER_THREAD = 2048  # with fewer particles, sharing each step costs what it gain
 
 
 @dataclass(frozen=True)
-class ParticleFilter(Method):
+class ParticleFilter(FilterOptions):
     """Sequential importance resampling for a series (Gordon, Salmond and Smith 1993).
 
     Each step draws its latents from their priors, or from their `proposal`s, and weights every
@@ -44,48 +43,49 @@ class ParticleFilter(Method):
             resamples at every step, and with 0 never.
     """
 
-    particles: int = 10_000
-    resampling: str = "systematic"
-    threshold: float = 0.5
-
-    def __post_init__(self) -> None:
-        require_count("particles", self.particles, 2)
-        scheme_number(self.resampling)
-        if not (isinstance(self.threshold, numbers.Real) and 0 <= self.threshold <= 1):
-            raise ValueError(
-                f"threshold must be from 0 (never resample) to 1 (always), not {self.threshold!r}."
-            )
-
     def fit(self, trace: Trace, run: Run) -> FilterPosterior:
         particles = Particles(trace, self, run.seed)
-        stages, last_scan = particles.program.stages, particles.program.last_scan
-        try:
-            run_stages(particles, len(stages), run)
-        except KeyboardInterrupt:
-            stopped = f"after {particles.steps:,} steps"
-            midway = last_scan and 0 < particles.done[last_scan] < len(stages[last_scan].data())
-            raise interrupt(particles.finish(True) if midway else None, stopped) from None
+        run_stages(particles, len(particles.program.stages), run)
         return particles.finish()
 
 
 def run_stages(particles: Particles, count: int, run: Run) -> None:
     """Run the first `count` stages on the model's own data."""
-    stages, size = particles.program.stages[:count], particles.swarm.size
-    total = sum(stage.scan.length if stage.scan else stage.is_step for stage in stages)
-    most = max(1, min(run.threads or cores(), cores(), size // _PER_THREAD))
-    with (
-        Progress(run.progress, total, "Filtering", "steps") as bar,
-        ThreadPoolExecutor(most) as pool,
-    ):
-        done = 0
-        for index, stage in enumerate(stages):
-            rows, calls_out = stage.data(), bool(stage.tape.callouts)
-            cost = stage.tape.cost * len(particles.swarm.sums)
-            threads = 1 if stage.tape.holds_gil or cost * len(rows) < _WORTH_WAKING else most
-            length = 1 if calls_out else 1 + int(_SLICE / cost)
-            for start in range(0, len(rows), length):
-                some = rows[start : start + length]
-                with particles.atomically() if stage.scan else nullcontext():
-                    particles.run(index, some, pool, threads)
-                done += len(some) * stage.is_step
-                bar.update(done)
+    drive(_Stages(particles, count), run._replace(executor=None))
+
+
+class _Stages(Job[int, None, None]):
+    """A filter's first stages, which are tasks that follow one another."""
+
+    label, unit = "Filtering", "steps"
+
+    def __init__(self, particles: Particles, count: int) -> None:
+        self.particles, self.stages = particles, particles.program.stages[:count]
+        self.total, self.finished = sum(stage.steps for stage in self.stages), 0
+        self.advance = self._run
+
+    def _run(self, index: int, budget: Budget) -> None:
+        particles, stage = self.particles, self.stages[index]
+        rows, cost = stage.data(), stage.tape.cost * len(particles.swarm.sums)
+        threads = max(1, min(budget.workers.count, cores(), particles.swarm.size // _PER_THREAD))
+        threads = 1 if stage.tape.holds_gil or cost * len(rows) < _WORTH_WAKING else threads
+        length = 1 if stage.tape.callouts else 1 + int(_SLICE / cost)
+        for start in range(0, len(rows), length):
+            some = rows[start : start + length]
+            with particles.atomically() if stage.scan else nullcontext():
+                particles.run(index, some, budget.workers, threads)
+            budget.count(DONE, len(some) * stage.is_step)
+
+    def unfinished(self) -> dict[int, int]:
+        return {index: index for index in range(self.finished, len(self.stages))}
+
+    def accept(self, index: int, reached: None) -> None:
+        self.finished, self.done = index + 1, self.done + self.stages[index].steps
+
+    def result(self, workers: Workers) -> None:
+        """Nothing, since the particles have moved in place."""
+
+    def salvage(self) -> tuple[FilterPosterior | None, str]:
+        particles, scan = self.particles, self.particles.program.last_scan
+        is_midway = scan and 0 < particles.done[scan] < self.stages[scan].steps
+        return particles.finish(True) if is_midway else None, f"after {particles.steps:,} steps"

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import math
+import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from foerster.engine.native.lanes import WIDTH
 from foerster.engine.native.memory import aligned_zeros, padded, require_memory
 from foerster.engine.numeric.random import stream_key
 from foerster.engine.vm.machine import Machine
+from foerster.inference.method import Method
 from foerster.inference.particles.filter.kernel import CLOSED, Task, advance
 from foerster.inference.particles.filter.lineage import CALM_STRETCHES, FEW
 from foerster.inference.particles.filter.stages import Program
@@ -45,12 +48,10 @@ from foerster.inference.particles.filter.store import (
 from foerster.inference.particles.filter.summary import PER_STEP, PER_VALUE
 from foerster.inference.particles.resampling import SPARE, resample, scheme_number
 from foerster.model.trace import Trace, site_name
+from foerster.options import require_count
 from foerster.posterior.filtered import STEP_COLUMNS, FilterPosterior
 from foerster.posterior.forecast import present
 from foerster.posterior.posterior import layout_of
-
-if TYPE_CHECKING:
-    from foerster.inference.particles.filter.method import ParticleFilter
 
 _BLOCK = 512  # particles whose intermediate values all fit the fastest cache
 _STRETCHES = 200
@@ -79,10 +80,27 @@ def variance_since(base: float, crowding: float) -> float:
     return math.log((1 - min(base, 0.95)) / (1 - min(crowding, 0.95)))
 
 
+@dataclass(frozen=True)
+class FilterOptions(Method):
+    """The options of `fo.ParticleFilter`, which describes them."""
+
+    particles: int = 10_000
+    resampling: str = "systematic"
+    threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        require_count("particles", self.particles, 2)
+        scheme_number(self.resampling)
+        if not (isinstance(self.threshold, numbers.Real) and 0 <= self.threshold <= 1):
+            raise ValueError(
+                f"threshold must be from 0 (never resample) to 1 (always), not {self.threshold!r}."
+            )
+
+
 class Particles:
     """The state of a filter. `logs[i][:done[i]]` are the rows of history that stage i has made."""
 
-    def __init__(self, trace: Trace, method: ParticleFilter, seed: int) -> None:
+    def __init__(self, trace: Trace, method: FilterOptions, seed: int) -> None:
         self.method, self.seed, count = method, seed, int(method.particles)
         blocks = -(-count // _BLOCK)
         lanes = padded(-(-count // blocks))

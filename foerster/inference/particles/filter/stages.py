@@ -114,6 +114,11 @@ class Stage:
         """Whether it has rows in the history."""
         return bool(self.scan or self.outcomes)
 
+    @property
+    def steps(self) -> int:
+        """How many rows of history it makes from the model's own data."""
+        return self.scan.length if self.scan else int(self.is_step)
+
     def add(self, records: Records) -> None:
         self.terms += parts(records, ("latent", "observed", "factor"), "log_density", "guard")
         self.outcomes += [site for site in records if site.role != "latent"]

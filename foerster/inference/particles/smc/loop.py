@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +16,9 @@ from foerster.inference.particles.resampling import normalise, resample
 from foerster.inference.particles.smc.evidence import Lineage, bridge
 from foerster.inference.particles.smc.mixture import Mixture
 from foerster.inference.particles.smc.moves import Mover
+from foerster.inference.particles.smc.options import SMCOptions
 from foerster.inference.particles.smc.search import SCOUTS, Search
 from foerster.inference.particles.smc.target import Target
-
-if TYPE_CHECKING:
-    from foerster.inference.particles.smc.method import SMC
 
 _COLUMNS = ("position", "ess", "log_increment", "move", "moves", "accepted")
 _MOST_REPAIRS = 2
@@ -72,7 +70,7 @@ class Population:
 
 def evolve(
     target: Target,
-    options: SMC,
+    options: SMCOptions,
     keys: KeyOf,
     start: Population | None = None,
     on_step: Callable[[], None] = lambda: None,

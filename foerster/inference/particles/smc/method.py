@@ -2,39 +2,37 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from foerster.engine.native.memory import require_memory
-from foerster.inference import monitor
-from foerster.inference.method import Method, Run
-from foerster.inference.particles.resampling import normalise, scheme_number
+from foerster.inference.driver import Budget, Tasks, drive
+from foerster.inference.method import Run
+from foerster.inference.particles.resampling import normalise
 from foerster.inference.particles.smc.evidence import effective_count, least_ess
 from foerster.inference.particles.smc.loop import Keys, Population, evolve
 from foerster.inference.particles.smc.mixture import portable
-from foerster.inference.particles.smc.moves import MOVES
-from foerster.inference.particles.smc.paths import Onward, Path, Tempering
+from foerster.inference.particles.smc.options import SMCOptions
+from foerster.inference.particles.smc.paths import Onward
 from foerster.inference.particles.smc.target import Target
-from foerster.inference.particles.smc.workers import Workers
+from foerster.inference.signals import STEPS
 from foerster.model.joint import Joint
 from foerster.model.trace import Trace
-from foerster.options import require_count, require_number
 from foerster.posterior.particles import ParticlePosterior
 from foerster.posterior.posterior import Posterior, layout_of
 
-_PROTOCOL = ("first", "is_last", "advance", "log_density", "too_long", "ends_at_posterior")
 _MAX_SE, _MAX_Z, _MAX_MEMORY, _MIN_FAMILIES = 1.0, 5.0, 0.5, 5
 _MIN_ESS = 100  # for errors under a tenth of an sd, or a twentieth of a small population
 _CHAIN_BLOCKS = 200
+_COPIES = 8  # of the particles, which a step holds at once
 
 
 @dataclass(frozen=True)
-class SMC(Method):
+class SMC(SMCOptions):
     """A population of `particles` that follows a `path` from the prior to the posterior.
 
     It gives the evidence, weighs separate modes, and needs no gradient. `fo.population` has the
@@ -57,41 +55,6 @@ class SMC(Method):
     "runs" it has each run's estimates and steps, as `population.Population` lists them.
     """
 
-    path: Path = Tempering()
-    particles: int = 4000
-    waste_free: int | None = None
-    runs: int = 1
-    _: KW_ONLY
-    move: str = "auto"
-    moves: int | None = None
-    scale: float | None = None
-    resampling: str = "systematic"
-    bridge: bool = True
-    max_steps: int = 10_000
-    positions: str = "all"
-    stream: str = "smc"
-
-    def __post_init__(self) -> None:
-        if isinstance(self.path, type) or not all(hasattr(self.path, x) for x in _PROTOCOL):
-            raise TypeError(f"path must be an instance of fo.population.Path, not {self.path!r}.")
-        require_count("particles", self.particles, 8)
-        require_count("runs", self.runs)
-        require_count("max_steps", self.max_steps)
-        require_number("scale", self.scale, 0)
-        scheme_number(self.resampling)
-        if self.moves is not None:
-            require_count("moves", self.moves)
-        if self.waste_free is not None:
-            require_count("waste_free", self.waste_free, 2, self.particles // 2)
-            if self.particles % self.waste_free or self.moves:
-                raise ValueError(
-                    f"waste_free={self.waste_free} must divide particles={self.particles}, and it "
-                    "sets the number of moves, so leave `moves` out."
-                )
-        for name, allowed in (("move", MOVES), ("positions", ("all", "last"))):
-            if (given := getattr(self, name)) not in allowed:
-                raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {given!r}.")
-
     def fit(self, trace: Trace, run: Run) -> ParticlePosterior:
         return self._sample(self, trace, run, None)
 
@@ -110,33 +73,13 @@ class SMC(Method):
         before = getattr(earlier, "record", {})
         updates = before.get("updates", 0) + (earlier is not None)
         keys = [Keys(run.seed, self.stream, updates, index) for index in range(self.runs)]
-        found: list[Population] = []
-        with Workers(run.threads) as workers:
-            target = Target(trace, workers)
-            require_memory(
-                (8 + self.runs) * self.particles * target.dimension, f"{self.particles:,} particles"
-            )
-            options.path.first(target)  # it refuses models that do not match
-            starts = _starts(target, earlier, self.runs, keys[0]("fractions", 0))
-            finish = partial(self._posterior, target.at.joint, run, before | {"updates": updates})
-            try:
-                if run.executor is not None:
-                    from foerster.inference.remote import map_tasks
-
-                    work = partial(_run_elsewhere, trace.model, options)
-                    map_tasks(run.executor, work, zip(keys, starts), run.progress, found)
-                else:
-                    with monitor.Progress(run.progress, None, "SMC", "steps") as progress:
-                        steps = itertools.count(1)
-                        for task in zip(keys, starts):
-                            found.append(
-                                evolve(target, options, *task, lambda: progress.update(next(steps)))
-                            )
-            except KeyboardInterrupt:
-                found = [population for population in found if population is not None]
-                when = f"after {len(found)} runs" if found else "before the end of the path"
-                raise monitor.interrupt(finish(found) if found else None, when) from None
-        return finish(found)
+        target, count = Target(trace), self.particles
+        require_memory((_COPIES + self.runs) * count * target.dimension, f"{count:,} particles")
+        options.path.first(target)  # It refuses models that do not match.
+        starts = _starts(target, earlier, self.runs, keys[0]("fractions", 0))
+        finish = partial(self._posterior, target.at.joint, run, before | {"updates": updates})
+        advance = partial(_run, target, options)
+        return drive(Tasks("SMC", "runs", advance, list(zip(keys, starts)), finish), run)
 
     def _posterior(
         self, joint: Joint, run: Run, before: dict[str, Any], found: list[Population]
@@ -152,8 +95,11 @@ class SMC(Method):
         )  # fmt: skip
 
 
-def _run_elsewhere(model: Any, options: SMC, task: tuple[Keys, Population | None]) -> Population:
-    return evolve(Target(model), options, *task)
+def _run(
+    target: Target, options: SMC, task: tuple[Keys, Population | None], budget: Budget
+) -> Population:
+    target.workers = budget.workers
+    return evolve(target, options, *task, partial(budget.count, STEPS))
 
 
 def _starts(target: Target, post: Posterior | None, runs: int, key: tuple[int, int]) -> list[Any]:

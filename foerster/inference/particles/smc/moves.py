@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,9 @@ from foerster.engine.native.memory import address_of, aligned_zeros
 from foerster.engine.vm.machine import Machine
 from foerster.inference.particles.smc import chain
 from foerster.inference.particles.smc.mixture import Ellipsoid, Mixture, tamed
+from foerster.inference.particles.smc.options import SMCOptions
 from foerster.inference.particles.smc.target import Formula, Target
 
-if TYPE_CHECKING:
-    from foerster.inference.particles.smc.method import SMC
-
-MOVES = ("auto", "walk", "covariance", "independent", "gradient")
 _GRADIENTS_FROM, _MOST_LEAPS = 6, 12
 _PILOTS, _FRINGE_MOVES = 200, 60
 _JUMPS = 40  # that offer each particle the places which the population has missed
@@ -66,7 +63,7 @@ class Mover:
     the order, so the halves share almost no ancestors.
     """
 
-    def __init__(self, options: SMC, target: Target, formula: Formula) -> None:
+    def __init__(self, options: SMCOptions, target: Target, formula: Formula) -> None:
         self.options, self.target, self.formula = options, target, formula
         self.scale = 0.0
         self.memory = 0.0  # what the latest pilots kept of their start, if they set the length
@@ -108,7 +105,7 @@ class Mover:
     def explore(self, cloud: np.ndarray, keys: Callable[[str, int], Any]) -> np.ndarray:
         """Draws of the mode in which a tight cloud lies, at the latest position."""
         # Only a local move, with its size tuned, makes the cloud grow quickly.
-        options = type(self.options)(move="covariance" if self.discrete else "gradient")
+        options = SMCOptions(move="covariance" if self.discrete else "gradient")
         mover = Mover(options, self.target, self.formula)
         for refit in range(_REFITS):
             own = keys("cloud pilots", refit), keys("cloud moves", refit)

@@ -15,7 +15,7 @@ from foerster.engine.compile.tape import lower
 from foerster.engine.graph import Node, rewrite
 from foerster.engine.graph.gradient import gradient
 from foerster.engine.vm.machine import Machine, Tape
-from foerster.inference.particles.smc.workers import Workers
+from foerster.inference.workers import Workers
 from foerster.model.joint import LIKELIHOOD, Joint
 from foerster.model.trace import Trace, as_model, site_name
 from foerster.posterior.pointwise import fitted_latents
@@ -110,12 +110,16 @@ class Density(NamedTuple):
 class Target:
     """The model that a path leads to. `at` is its `Point`, and θ has `dimension` coordinates."""
 
-    def __init__(self, model: Any, workers: Workers | None = None) -> None:
+    def __init__(self, model: Any) -> None:
         self.at = Point(model if isinstance(model, Trace) else as_model(model).trace())
         self.dimension = self.at.joint.dimension
-        self.workers = workers or Workers(1)
+        self.workers = Workers(1)
         self._graphs: dict[Any, tuple[Node, Node, Node]] = {}
         self._tapes: dict[Any, Tape] = {}
+
+    def __reduce__(self) -> tuple[type[Target], tuple[object]]:
+        """A worker traces the model for itself."""
+        return Target, (self.at.joint.trace.model,)
 
     def evaluate(self, formula: Formula, thetas: np.ndarray, position: Any = ()) -> np.ndarray:
         """`formula(at, position)`, a log density, at each row of `thetas`. NaN becomes -inf.

@@ -215,7 +215,7 @@ def test_threads_change_no_draw():
 
 
 def test_ctrl_c_keeps_the_finished_steps(monkeypatch):
-    def press(self, done):
+    def press(self, done, note=""):
         if done:
             raise KeyboardInterrupt
 

@@ -9,7 +9,7 @@ import foerster as fo
 from foerster import population
 from foerster.inference.particles.smc.evidence import Lineage, effective_count
 from foerster.inference.particles.smc.mixture import Mixture
-from foerster.inference.particles.smc.workers import Workers
+from foerster.inference.workers import Workers
 from tests.inference.particles.smc.targets import rate
 
 

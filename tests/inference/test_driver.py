@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import foerster as fo
-from foerster.inference import monitor, remote
-from foerster.inference.remote import map_tasks
+from foerster.inference import driver, monitor
+from foerster.inference.method import Run
 from tests.models import BOOK, ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Do not trust")
@@ -25,14 +25,19 @@ def pool():
 
 @pytest.fixture
 def short_slices(monkeypatch):
-    monkeypatch.setattr(remote, "_SLICE_SECONDS", 0.002)
+    monkeypatch.setattr(driver, "_SLICE_SECONDS", 0.002)
+
+
+def map_tasks(executor, function, tasks):
+    job = driver.Tasks("Mapping", "tasks", lambda task, budget: function(task), tasks, list)
+    return driver.drive(job, Run(0, executor, None, None))
 
 
 def once_under_way(monkeypatch, action):
     """Call `action` once, when the first draws have come back."""
     actions = [action]
     monkeypatch.setattr(
-        monitor.Progress, "update", lambda self, done: done and actions and actions.pop()()
+        monitor.Progress, "update", lambda self, done, note="": done and actions and actions.pop()()
     )
     return actions
 
@@ -64,13 +69,13 @@ def test_an_interrupt_cancels_tasks_and_keeps_finished_ones(monkeypatch):
             super().submit(release.wait)
             return futures[-1]
 
-    futures, results, release = [], [], threading.Event()
+    futures, release = [], threading.Event()
     once_under_way(monkeypatch, interrupt)
     with Stalling(1) as executor:
         with pytest.raises(KeyboardInterrupt):
-            map_tasks(executor, abs, [-1, -2, -3], results=results)
+            map_tasks(executor, abs, [-1, -2, -3])
         release.set()
-    assert results == [1, None, None]
+    assert fo.partial() == [1]
     assert [future.cancelled() for future in futures] == [False, True, True]
 
 
@@ -113,7 +118,8 @@ def test_finished_draws_outlive_an_interrupt_and_a_broken_pool(monkeypatch, shor
     post = fo.partial()
     whole = fo.infer(GOLF, fo.NUTS(draws=post.draws + 10, chains=2), seed=1)
     assert post.partial
-    assert np.array_equal(post.extend(10).table, whole.table[: post.chains])
+    kept = [int(state["chain"]) for state in post.states]
+    assert np.array_equal(post.extend(10).table, whole.table[kept])
 
 
 def test_dask_gives_the_local_draws_though_a_worker_is_killed(monkeypatch, short_slices):

@@ -1,0 +1,72 @@
+"""The leapfrog integrator, which NUTS and SMC's Hamiltonian moves share.
+
+Preconditioning is a change of variables: a momentum p moves θ along T p, and a gradient g acts as
+the force Tᵀ g.
+"""
+
+from typing import NamedTuple
+
+from foerster.engine.native.jit import inlined
+from foerster.engine.native.lanes import Cursor, Lanes, fma, sweep
+from foerster.engine.native.memory import Pointer, doubles
+from foerster.engine.numeric.heap import row
+from foerster.engine.numeric.vectors import add_scaled, copy, multiply
+from foerster.engine.vm.interpreter import Handle, run
+from foerster.inference.mcmc.preconditioner import Metric, mix, run_filter
+
+
+class Phase(NamedTuple):
+    """A point in phase space, with the force there."""
+
+    position: Pointer
+    force: Pointer
+    momentum: Pointer
+
+
+@sweep
+def _drift(position: Cursor, theta: Cursor, step: Lanes, scale: Cursor, velocity: Cursor) -> None:
+    moved = fma(step * scale.get(), velocity.get(), position.get())
+    position.set(moved)
+    theta.set(moved)
+
+
+@sweep
+def _kick(momentum: Cursor, step: Lanes, force: Cursor) -> Lanes:
+    kicked = fma(step, force.get(), momentum.get())
+    momentum.set(kicked)
+    return kicked * kicked
+
+
+@inlined
+def evaluate(tape: Handle, metric: Metric, force: Pointer, scratch: Phase) -> float:
+    """The log density at the tape's input. The force there is written to `force`."""
+    n, result = tape.input_size, doubles(tape.output)
+    run(tape)
+    if metric.series.columns:
+        run_filter(n, result, row(metric.series, 0), row(metric.series, 1), True)
+    multiply(n, scratch.position if metric.basis.rows else force, metric.scale, result)
+    if metric.basis.rows:
+        mix(n, metric, force, scratch.position, scratch.force)
+    return result[n]
+
+
+@inlined
+def leapfrog(
+    tape: Handle, metric: Metric, point: Phase, step: float, scratch: Phase
+) -> tuple[float, float]:
+    """The log density and the energy of `point`, once it has been moved one step on."""
+    n, velocity = tape.input_size, point.momentum
+    add_scaled(n, point.momentum, point.momentum, 0.5 * step, point.force)
+    if metric.basis.rows:
+        velocity = scratch.position
+        mix(n, metric, velocity, point.momentum, scratch.force)
+    if metric.series.columns:
+        moving = scratch.momentum
+        multiply(n, moving, metric.scale, velocity)
+        run_filter(n, moving, row(metric.series, 0), row(metric.series, 1), False)
+        add_scaled(n, point.position, point.position, step, moving)
+        copy(n, doubles(tape.input), point.position)
+    else:
+        _drift(n, point.position, doubles(tape.input), step, metric.scale, velocity)
+    log_density = evaluate(tape, metric, point.force, scratch)
+    return log_density, 0.5 * _kick(n, point.momentum, 0.5 * step, point.force) - log_density
