@@ -299,6 +299,42 @@ def test_an_autoregression_on_its_own_column_is_a_whole_series():
         assert_standard_normal(y - draws["b"][..., None] * before)
 
 
+def test_a_lag_in_a_plain_loop_is_a_whole_series():
+    @fo.model
+    def lagged(y):
+        b = fo.sample("b", dist.Uniform(0.7, 0.9))
+        for t in range(1, len(y)):
+            fo.observe(("y", t), dist.Normal(b * y[t - 1], 1), y[t])
+
+    post = fit(lagged(Y), 200)
+    y = post.predict(seed=1)["y"]
+    assert_standard_normal(y[..., 1:] - post["b"][..., None] * y[..., :-1])
+    assert_standard_normal(post.forecast(2, seed=2)["y"][..., 0] - post["b"] * Y[-1])
+
+
+def test_a_count_of_steps_may_be_the_only_argument_given():
+    @fo.model
+    def walk(steps, y=None):
+        fo.observe("y", dist.Normal(np.cumsum(normal("z", steps)), 1), y)
+
+    post = fit(walk(20, Y))
+    z = post.predict(walk(25))["z"]
+    assert z.shape[-1] == 25
+    assert np.array_equal(z[..., :20], post["z"])
+
+
+def test_a_table_may_leave_its_future_outcomes_blank():
+    @fo.model
+    def total(df):
+        mean = normal("b") * np.cumsum(df.x)
+        fo.observe("y", dist.Normal(mean, 1), df.y)
+        return {"mean": mean}
+
+    past = pd.DataFrame({"x": X, "y": Y})
+    post, whole = fit(total(past)), pd.concat([past, pd.DataFrame({"x": NEW})])
+    assert_feature(post, post.predict(total(whole)), whole.x.cumsum())
+
+
 def test_an_unseen_label_has_no_place_in_an_order_that_the_model_uses():
     @fo.model
     def yearly(year, y=None):

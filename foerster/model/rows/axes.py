@@ -59,8 +59,9 @@ def extents_of(fitted: Model, given: Mapping[str, Any]) -> list[Extent]:
             extent.length = max(extent.length, length)
     for name, old in fitted.leaves.items():
         for extent in extents if type(old) is int and isinstance(given[name], int) else ():
-            if (old, given[name] - old) == (extent.length, extent.change):
-                extent.axes[name] = []
+            is_free = all(given[other] is None for other in extent.axes)
+            if old == extent.length and (is_free or given[name] - old == extent.change):
+                extent.axes[name], extent.change = [], given[name] - old
     return extents
 
 

@@ -33,8 +33,7 @@ def reach(outputs: Sequence[Node], column: Node, sign: int = 1) -> list[np.ndarr
 
     for node in filter(readers.__contains__, nodes):
         latest = _through(node, [of(arg) for arg in node.args])
-        found[node] = np.broadcast_to(latest, node.shape) if latest.size == 1 else latest
-        found[node] = found[node].reshape(node.shape)
+        found[node] = np.broadcast_to(latest.ravel(), node.size).reshape(node.shape)
     return [of(node) for node in outputs]
 
 

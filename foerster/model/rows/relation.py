@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from foerster.engine import graph
+from foerster.engine.array.traced import Array
 from foerster.model.columns import Column, given_leaves, raw
 from foerster.model.constants import Constants, Listener
 from foerster.model.data import bind
@@ -34,7 +36,7 @@ from foerster.model.rows.comparison import (
 )
 from foerster.model.rows.new_rows import NewRows
 from foerster.model.rows.populations import require_populations
-from foerster.model.trace import Model, Trace
+from foerster.model.trace import Model, Trace, data_behind
 
 RELATIONS = ("after", "same", "apart")
 
@@ -44,7 +46,14 @@ def new_rows(fitted: Trace, draws: np.ndarray, model: Model, rows: str | None) -
     if rows not in (None, *RELATIONS):
         raise ValueError(f"rows must be one of {', '.join(RELATIONS)}, not {rows!r}.")
     fitted = retraced(fitted, draws, model)
-    return relate(fitted, draws, given_leaves(model, fitted.model), rows)
+    given = given_leaves(model, fitted.model)
+    # An outcome is drawn anyway, so a table may leave it blank in the new rows.
+    values = (site.value for site in fitted.with_role("observed"))
+    outcomes = (graph.column_of(x.node) for x in values if x is not None)
+    for name in {x.attr.name for outcome in outcomes for x in data_behind(outcome)}:
+        if isinstance(new := given.get(name), Array) and np.isnan(numbers := np.array(new)).any():
+            given[name] = bind(name, np.ma.array(numbers, mask=np.isnan(numbers)))
+    return relate(fitted, draws, given, rows)
 
 
 def own_rows(trace: Trace) -> NewRows:
@@ -62,7 +71,8 @@ def following_rows(
     """The next `steps` rows, with these values in some columns and the others absent."""
     fitted, old = retraced(fitted, draws, fitted.model), fitted.model.leaves
     extents = row_extents(fitted, extents_of(fitted.model, old))
-    chosen = [x for x in extents if not given or given.keys() & x.axes.keys()]
+    chosen = [x for x in extents if x.longer]
+    chosen = [x for x in chosen if not given or any(0 in x.axes.get(name, ()) for name in given)]
     if len(chosen) != 1:
         raise ValueError(
             "A forecast continues a model's last fo.scan, or else the one set of rows that its "
