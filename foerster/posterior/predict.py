@@ -238,7 +238,7 @@ class _Simulation:
         arrays = _labelled(self._draws) | {n: self._at(x) for n, x in new.trace.returned.items()}
         arrays = new.wanted(arrays)
         updates = {
-            column: feedback.updated(column, [self._written(column, name) for name in names])
+            column: feedback.updated(column, self._written(column, names))
             for column, names in feedback.lagged_columns(self._data, self._outcomes).items()
         }
         outputs = graph.pack([x.node for x in arrays.values()])
@@ -257,9 +257,13 @@ class _Simulation:
                 )
         return run_draws(row, arrays, table, seed, use, updates)
 
-    def _written(self, column: Node, name: str) -> tuple[Node, np.ndarray]:
-        places = np.flatnonzero(self._is_new[name])
-        return feedback.written_back(column, self._data[name], self._outcomes[name], places)
+    def _written(self, column: Node, names: list[str]) -> list[tuple[Node, np.ndarray]]:
+        new = {name: np.flatnonzero(self._is_new[name]) for name in names}
+        return [
+            feedback.written_back(column, self._data[name], self._outcomes[name], places)
+            for name, places in new.items()
+            if places.size
+        ]
 
 
 def _observed(new: NewRows, latents: Mapping[str, Node]) -> dict[str, Node]:

@@ -332,7 +332,7 @@ def test_a_table_may_leave_its_future_outcomes_blank():
 
     past = pd.DataFrame({"x": X, "y": Y})
     post, whole = fit(total(past)), pd.concat([past, pd.DataFrame({"x": NEW})])
-    assert_feature(post, post.predict(total(whole)), whole.x.cumsum())
+    assert_feature(post, post.predict(total(whole)), np.cumsum([*X, *NEW]))
 
 
 def test_an_unseen_label_has_no_place_in_an_order_that_the_model_uses():

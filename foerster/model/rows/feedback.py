@@ -103,7 +103,7 @@ def written_back(
 
 def updated(column: Node, parts: list[tuple[Node, np.ndarray]]) -> Node:
     """The column with these values at these places."""
-    order, places = np.arange(column.size), np.concatenate([at for _, at in parts])
+    order, places = np.arange(column.size), np.concatenate([np.arange(0), *(at for _, at in parts)])
     order[places] = column.size + np.arange(len(places))
     whole = graph.pack([column, *(values for values, _ in parts)])
     return graph.reshape(_elements(whole, order), column.shape)
