@@ -35,7 +35,7 @@ _NAMES = {
     "stream": "inference.stream",
     "Stream": "inference.stream",
     "simulate": "posterior.predict",
-    "load": "inference.load",
+    "load": "loading.load",
     "calibrate": "inference.calibration",
     "log_density": "inference.log_density",
     "LogDensity": "inference.log_density",

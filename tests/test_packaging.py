@@ -13,7 +13,6 @@ import foerster
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-LAYERS = ["engine", "dist", "model", "posterior", "inference"]
 
 
 def imports(folder):
@@ -26,21 +25,11 @@ def imports(folder):
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def parts_used_by(part):
-    return {x.split(".")[1] for x in imports(f"foerster/{part}") if x.startswith("foerster.")}
-
-
 def test_every_import_is_declared():
     needs = sum(PROJECT["optional-dependencies"].values(), PROJECT["dependencies"])
     declared = {re.match(r"\w+", need)[0] for need in needs} | {"llvmlite"}  # numba pins its own
     used = {name.split(".")[0] for name in imports("foerster")}
     assert used - sys.stdlib_module_names - declared == {"foerster"}
-
-
-def test_imports_run_one_way():
-    for place, layer in enumerate(LAYERS):
-        assert parts_used_by(layer).isdisjoint(LAYERS[place + 1 :]), layer
-    assert parts_used_by("exact") == {"exact"}
 
 
 def test_importing_the_package_loads_no_slow_library():

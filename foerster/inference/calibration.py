@@ -20,7 +20,8 @@ from foerster.inference.mcmc.nuts import NUTS
 from foerster.inference.method import Method, Run, require_method
 from foerster.model.trace import Model, Scan, Site, as_model
 from foerster.options import choose_seed, require_count, require_number
-from foerster.posterior.pointwise import Pointwise, holds_all_latents
+from foerster.posterior.fit import holds_all_latents
+from foerster.posterior.pointwise import Pointwise
 from foerster.posterior.predict import simulate
 from foerster.posterior.verdict import Verdict
 

@@ -24,9 +24,12 @@ from foerster.model.trace import Model, Site, Trace, as_model
 from foerster.options import choose_seed
 from foerster.posterior.carried import renaming, signatures
 from foerster.posterior.filtered import history_table
+from foerster.posterior.fit import variables_of
 from foerster.posterior.particles import PAST, ParticlePosterior
-from foerster.posterior.posterior import Posterior, tabulate, variables_of
+from foerster.posterior.posterior import Posterior, tabulate
 from foerster.posterior.verdict import InferenceWarning, Verdict
+from foerster.storage.netcdf import FilePath, write
+from foerster.storage.options import described
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -122,16 +125,16 @@ class Stream:
         """Simulate the next `steps` rows, as `Posterior.forecast` does, and warn as it does."""
         return self._posterior().forecast(steps, seed=seed, **rows)
 
-    def save(self, path: Any) -> None:
+    def save(self, path: FilePath) -> None:
         """Write one file, from which `fo.load(path, model)` goes on with the very same draws.
 
         That `model` is the one given to `fo.stream`, without the rows pushed since.
         """
-        from foerster.storage.save import save_stream
-
         if self._fingerprint is None:
             self._fingerprint = fingerprint(witness(self.model, self._first_rows))
         record = {
+            "kind": "stream",
+            "method": described(self.method),
             "seed": self.seed,
             "pushed": self.pushed,
             "fingerprint": self._fingerprint,
@@ -139,7 +142,7 @@ class Stream:
             "lengths": _lengths(self._trace),
             "state": self._state(),
         }
-        save_stream(self.method, record, path)
+        write(path, {"foerster": record})
 
     def __repr__(self) -> str:
         run = f"{type(self.method).__name__}, {self.method.particles:,} particles, seed {self.seed}"
@@ -281,7 +284,7 @@ class _Batching(Stream):
             "draws": {name: post[name] for name in post.layout},
             "variables": variables_of(post),
             "stats": post.stats,
-            "record": getattr(post, "record", None),
+            "record": post.record or None,
             "history": self._rows,
         }
 
@@ -315,7 +318,7 @@ def _fitted_trace(model: Model, start: Any) -> Trace:
     """The model's trace on the rows that `start` was fitted to, which its data must begin with."""
     if not isinstance(start, Posterior):
         raise TypeError(f"start must be a posterior from fo.infer, not {start!r}.")
-    record = getattr(start, "record", {})
+    record = start.record
     if record.get("pushed") or (start.partial and "filtered" in record):
         raise ValueError(
             "This filter's posterior is of other rows than its model holds. Keep pushing to its "

@@ -18,13 +18,13 @@ from foerster.model.rows.relation import following_rows
 from foerster.model.series import CannotRepeat, Series, used_rows
 from foerster.model.trace import Scan, Site
 from foerster.options import choose_seed, require_count
-from foerster.posterior.pointwise import fitted_latents, holds_all_latents
+from foerster.posterior.fit import Fit, fitted_latents, holds_all_latents
 from foerster.posterior.predict import Draws, draw_site, predict_rows, run_draws
 
 
-def present(post: Any, series: Series) -> tuple[np.ndarray, Node, dict[Node, Node]]:
+def present(post: Fit, series: Series) -> tuple[np.ndarray, Node, dict[Node, Node]]:
     """A table of draws, a placeholder for its row, and the value there of all that is carried."""
-    carried, nodes = getattr(post, "record", {}).get("carried"), series.carried.values()
+    carried, nodes = post.record.get("carried"), series.carried.values()
     if carried is not None:
         if not carried.keys() >= series.carried.keys():
             raise ValueError(
@@ -61,7 +61,7 @@ def _simulate(scan: Scan, site: Site, at: Interpreter) -> Record:
     return {"value": drawn}
 
 
-def _future(post: Any, series: Series, steps: int, given: dict[str, Any]) -> Scan:
+def _future(post: Fit, series: Series, steps: int, given: dict[str, Any]) -> Scan:
     """The last scan on future rows. A row that is an outcome's lag becomes part of its state."""
     scan = series.scans[-1]
     future = Scan({x: x for x in scan.starts}, {}, steps, scan.items, list(scan.following))
@@ -82,7 +82,7 @@ def _future(post: Any, series: Series, steps: int, given: dict[str, Any]) -> Sca
     except ValueError as error:
         advice = "Give a forecast its future predictors by argument name, as forecast(3, x=[...])."
         raise CannotRepeat(f"{advice} {error}") from error
-    rows = feed(new, getattr(post, "record", {}).get("recent"), check=False)[0]
+    rows = feed(new, post.record.get("recent"), check=False)[0]
     for row in needed:
         values, names = rows[:, feed.places[row]].reshape(steps, *row.shape), feed.sources(row)
         if outcomes.isdisjoint(names):
@@ -110,7 +110,7 @@ def _repeated_outcome(feed: Feed, row: Node, data: dict[Site, Node]) -> tuple[Si
     )
 
 
-def forecast(post: Any, steps: int, seed: int | None, rows: dict[str, Any]) -> Draws:
+def forecast(post: Fit, steps: int, seed: int | None, rows: dict[str, Any]) -> Draws:
     """Draws for the next steps, as arrays (chain, draw, step, ...).
 
     Where all that lies ahead is the last scan, each path starts from one joint draw of the
@@ -123,7 +123,7 @@ def forecast(post: Any, steps: int, seed: int | None, rows: dict[str, Any]) -> D
         raise ValueError(
             f"A forecast of {steps} steps needs {steps} future rows, not {min(wrong)}."
         )
-    has_past = holds_all_latents(post) and "carried" not in getattr(post, "record", {})
+    has_past = holds_all_latents(post) and "carried" not in post.record
     if series.ends_with_scan or not has_past:
         try:
             return _continue_scan(post, series, int(steps), seed, given)
@@ -134,7 +134,7 @@ def forecast(post: Any, steps: int, seed: int | None, rows: dict[str, Any]) -> D
     return predict_rows(post, new, seed, "forecast")
 
 
-def _continue_scan(post: Any, series: Series, steps: int, seed: int, rows: dict[str, Any]) -> Draws:
+def _continue_scan(post: Fit, series: Series, steps: int, seed: int, rows: dict[str, Any]) -> Draws:
     scan = series.last_scan("A forecast")
     table, row, values = present(post, series)
     future = _future(post, series, steps, rows)

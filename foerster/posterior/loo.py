@@ -6,10 +6,11 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from foerster.posterior.fit import Fit
 from foerster.posterior.pointwise import Pointwise
 from foerster.posterior.psis import psis_loo
 from foerster.posterior.verdict import InferenceWarning
@@ -54,7 +55,7 @@ class Loo:
         )
 
 
-def loo(post: Any, sites: Iterable[str] | str | None = None, warn: bool = True) -> Loo:
+def loo(post: Fit, sites: Iterable[str] | str | None = None, warn: bool = True) -> Loo:
     """`post.loo`. It holds a few million terms at a time, however many observations there are."""
     terms, efficiency = Pointwise(post, sites), post.efficiency()
     longest_tail = int(3 * math.sqrt(len(terms.draws) / efficiency))
@@ -102,7 +103,7 @@ def _require_same_observations(first: str, a: Loo, second: str, b: Loo) -> None:
             )
 
 
-def compare(posteriors: Mapping[str, Any]) -> pd.DataFrame:
+def compare(posteriors: Mapping[str, Fit | Loo]) -> pd.DataFrame:
     """Models ranked by PSIS-LOO, from their posteriors or their `loo()` results.
 
     `elpd_diff` is each model's shortfall from the best, and `diff_se` its standard error, from the
@@ -111,7 +112,7 @@ def compare(posteriors: Mapping[str, Any]) -> pd.DataFrame:
     from foerster.posterior.tables import Comparison
 
     given = list(posteriors.values()) if isinstance(posteriors, Mapping) else []
-    if not given or not all(isinstance(x, Loo) or hasattr(x, "loo") for x in given):
+    if not given or not all(isinstance(x, (Loo, Fit)) for x in given):
         raise TypeError("fo.compare takes a dictionary from names to posteriors.")
     found = {
         name: x if isinstance(x, Loo) else loo(x, warn=False) for name, x in posteriors.items()

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from foerster.posterior.posterior import Posterior
 from foerster.posterior.verdict import Verdict, rounding
+
+if TYPE_CHECKING:
+    from foerster.posterior.predict import Draws
 
 PAST = "the log evidence"  # the verdict's subject once a filter has recovered from a loss
 
@@ -31,10 +34,6 @@ class ParticlePosterior(Posterior):
     families as independent, and the particles within one as dependent (Chan and Lai 2013). R-hat
     does not apply. `record` holds the method's own results, as numbers, text and arrays.
     """
-
-    def __init__(self, *args: Any, record: dict[str, Any], **options: Any) -> None:
-        super().__init__(*args, **options)
-        self.record = record
 
     @property
     def log_evidence(self) -> float:
@@ -70,7 +69,7 @@ class ParticlePosterior(Posterior):
         count = self.chains * self.draws
         return f"{type(self.method).__name__}, {count:,} particles, seed {self.seed}"
 
-    def forecast(self, steps: int, *, seed: int | None = None, **rows: Any) -> Any:
+    def forecast(self, steps: int, *, seed: int | None = None, **rows: object) -> Draws:
         """As `Posterior.forecast`, with the verdict's warning if the draws cannot be trusted."""
         found = super().forecast(steps, seed=seed, **rows)
         if self.verdict.subject != PAST:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
@@ -16,8 +15,8 @@ from foerster.engine.graph import Node
 from foerster.engine.native.memory import require_memory
 from foerster.engine.vm.machine import Machine, Tape
 from foerster.model.interpret import conditioned, fixed, interpret
-from foerster.model.trace import Trace
 from foerster.options import cores
+from foerster.posterior.fit import Fit, fitted_latents
 
 _CHUNK = 1 << 22  # numbers held at once
 _BATCH = 64  # draws at a time, where all rows are computed together
@@ -44,26 +43,6 @@ def map_draws(tape: Tape, rows: np.ndarray, key: tuple[int, int] = (0, 0)) -> np
     return results
 
 
-def holds_all_latents(post: Any) -> bool:
-    """Whether the posterior has its model and all of its latents. A filter keeps one step."""
-    return post.trace is not None and all(
-        site.name in post.layout and post.layout[site.name].shape == site.shape
-        for site in post.trace.with_role("latent")
-    )
-
-
-def fitted_latents(post: Any, trace: Trace) -> tuple[Node, dict[str, Node]]:
-    """A placeholder for a row of the posterior's table, and each latent within it."""
-    if not holds_all_latents(post):
-        raise ValueError(
-            "This needs the latents of every step, and a filter keeps only the last. "
-            "Use post.forecast, or fit by fo.NUTS or fo.SMC."
-        )
-    row = graph.placeholder(post.table.shape[2:])
-    places = {site.name: post.layout[site.name] for site in trace.with_role("latent")}
-    return row, {name: graph.segment(row, x.start, x.shape) for name, x in places.items()}
-
-
 def _work(node: Node) -> int:
     """How many numbers one evaluation computes."""
     return sum(x.size for x in graph.order([node], graph.is_known) if not x.known)
@@ -75,7 +54,7 @@ class Pointwise:
     `names` chooses the sites. None takes all and needs at least one; empty takes whatever there is.
     """
 
-    def __init__(self, post: Any, names: Iterable[str] | str | None = None) -> None:
+    def __init__(self, post: Fit, names: Iterable[str] | str | None = None) -> None:
         trace = post.fitted("The pointwise log likelihood")
         self.row, latents = fitted_latents(post, trace)
         self.size = post.chains, post.draws

@@ -32,7 +32,8 @@ from foerster.model.rows.relation import new_rows, own_rows
 from foerster.model.series import reads
 from foerster.model.trace import Scan, Site, Trace, as_model, site_name
 from foerster.options import choose_seed, require_count
-from foerster.posterior.pointwise import fitted_latents, map_draws
+from foerster.posterior.fit import Fit, fitted_latents
+from foerster.posterior.pointwise import map_draws
 from foerster.posterior.verdict import InferenceWarning
 
 _PASSES = 32  # over a series that feeds on itself, between looks at whether it has settled
@@ -159,7 +160,7 @@ def simulate(model: Any, draws: int = 1000, *, seed: int | None = None) -> Draws
     return simulation.run(row, np.empty((draws, 0)), choose_seed(seed), "simulate")
 
 
-def predict(post: Any, model: Any, rows: str | None, seed: int | None) -> Draws:
+def predict(post: Fit, model: Any, rows: str | None, seed: int | None) -> Draws:
     """`post.predict`."""
     fitted = post.fitted("predict")
     row, latents = fitted_latents(post, fitted)
@@ -171,8 +172,8 @@ def predict(post: Any, model: Any, rows: str | None, seed: int | None) -> Draws:
     return predict_rows(post, new, choose_seed(seed), "predict")
 
 
-def predict_rows(post: Any, new: NewRows, seed: int, use: str) -> Draws:
-    row, latents = fitted_latents(post, post.trace)
+def predict_rows(post: Fit, new: NewRows, seed: int, use: str) -> Draws:
+    row, latents = fitted_latents(post, post.fitted(use))
     return _Simulation(new, latents).run(row, post.table, seed, use)
 
 

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import pandas as pd
 
-from foerster.posterior.display import to_error
+
+def to_error(number: float, error: float) -> str:
+    """`number`, down to the first digit that `error` makes uncertain."""
+    if not (math.isfinite(number) and 0 < error < math.inf):
+        return f"{number:.4g}"
+    decimals = -math.floor(math.log10(error / 2.5))
+    if abs(decimals) > 8:
+        return (
+            f"{number:.{min(max(decimals + math.floor(math.log10(abs(number) or error)), 0), 15)}e}"
+        )
+    return f"{round(number, decimals) + 0.0:.{max(decimals, 0)}f}"
 
 
 class Rounded(pd.DataFrame):

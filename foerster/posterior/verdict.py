@@ -17,7 +17,7 @@ from foerster.engine.compile.tape import lower
 from foerster.model.interpret import Interpreter, Record, fixed, interpret, observed
 from foerster.model.trace import Site
 from foerster.posterior import diagnostics
-from foerster.posterior.pointwise import fitted_latents, holds_all_latents
+from foerster.posterior.fit import Fit, fitted_latents, holds_all_latents
 
 MAX_R_HAT = 1.01
 MIN_ESS_PER_CHAIN = 100
@@ -56,7 +56,7 @@ class Verdict:
             warnings.warn(repr(self), InferenceWarning, stacklevel=3)
 
 
-def _worst(post: Any, columns: np.ndarray, badness: np.ndarray) -> tuple[str, int]:
+def _worst(post: Fit, columns: np.ndarray, badness: np.ndarray) -> tuple[str, int]:
     """The name of the worst of these columns, and its place among them."""
     place = int(np.argmax(badness))
     column = columns[place]
@@ -68,7 +68,7 @@ def _extremes(x: np.ndarray) -> np.ndarray:
     return np.array([x.min(axis=2).T, x.max(axis=2).T])
 
 
-def _stuck(post: Any, columns: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
+def _stuck(post: Fit, columns: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
     """Columns in which a chain never moved, though it should have."""
     still = least == most
     stuck = still.all(0) & (least != least[0]).any(0)
@@ -80,7 +80,7 @@ def _stuck(post: Any, columns: np.ndarray, least: np.ndarray, most: np.ndarray) 
     return stuck
 
 
-def _mixing(post: Any) -> list[str]:
+def _mixing(post: Fit) -> list[str]:
     needed = MIN_ESS_PER_CHAIN * post.chains
     if post.draws < 8:
         return [f"{post.draws} draws a chain are too few to judge. Use post.extend."]
@@ -121,16 +121,16 @@ def _mixing(post: Any) -> list[str]:
     return problems
 
 
-def rounding(post: Any) -> list[str]:
+def rounding(post: Fit) -> list[str]:
     """Rounding can wall off the true posterior, and chains that rest against the wall all agree."""
-    if not holds_all_latents(post):
+    if (trace := post.trace) is None or not holds_all_latents(post):
         return []
     with tracing():
-        outcomes = post.trace.with_role("observed")
+        outcomes = trace.with_role("observed")
         suspects = {site for site in outcomes if site.dist.rounding_hazard(site.value)}
     if not suspects:
         return []
-    row, latents = fitted_latents(post, post.trace)
+    row, latents = fitted_latents(post, trace)
     words = {}
 
     def with_hazard(site: Site, at: Interpreter) -> Record:
@@ -139,7 +139,7 @@ def rounding(post: Any) -> list[str]:
             record["ruined"], words[site] = hazard
         return record
 
-    records = interpret(post.trace, latents=fixed(latents), outcomes=with_hazard).records
+    records = interpret(trace, latents=fixed(latents), outcomes=with_hazard).records
     last = post.table[:, -1]
     return [
         f"At site {site.name!r}, {words[site]}."
@@ -153,7 +153,7 @@ def restarts(states: Sequence[Mapping[str, Any]]) -> int:
     return sum(int(state.get("restarts", 0)) for state in states)
 
 
-def judge_chains(post: Any) -> Verdict:
+def judge_chains(post: Fit) -> Verdict:
     problems = ["The run was stopped early. Use post.extend to go on."] if post.partial else []
     diverging = post.stats.get("diverging")
     if diverging is not None and diverging.any():

@@ -1,1 +1,1 @@
-"""The file format, and ArviZ's layout."""
+"""The file format: nested records of arrays and labels as netCDF. It knows no posterior."""

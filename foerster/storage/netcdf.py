@@ -17,12 +17,12 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
+from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, UnionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from foerster.storage.atomic import replacing
 
@@ -32,23 +32,36 @@ if TYPE_CHECKING:
 FORMAT = 2
 Record = dict[str, Any]
 FilePath = str | os.PathLike[str]
-# Types that labels may have: each with its parts, and the way back. Subclasses come first.
-LABEL_TYPES: dict[str, tuple[type, Callable[[Any], Iterable[object]], Callable[..., object]]] = {
-    "dict": (dict, lambda x: map(list, x.items()), lambda *pairs: dict(pairs)),
-    "tuple": (tuple, list, lambda *parts: parts),
-    "bytes": (bytes, lambda x: [x.hex()], bytes.fromhex),
-    "decimal": (Decimal, lambda x: [str(x)], Decimal),
-    "timestamp": (pd.Timestamp, lambda x: [x.isoformat()], pd.Timestamp),
-    "datetime": (datetime.datetime, lambda x: [x.isoformat()], datetime.datetime.fromisoformat),
-    "date": (datetime.date, lambda x: [x.isoformat()], datetime.date.fromisoformat),
-    "time": (datetime.time, lambda x: [x.isoformat()], datetime.time.fromisoformat),
-    "timedelta": (datetime.timedelta, lambda x: [pd.Timedelta(x).isoformat()], pd.Timedelta),
-    "interval": (pd.Interval, lambda x: [x.left, x.right, x.closed], pd.Interval),
-    "period": (pd.Period, lambda x: [str(x), x.freqstr], pd.Period),
-}
 _BARE_AXIS = "This is a netCDF dimension but not a netCDF variable.{:10d}"  # netCDF's own words
 _DAMAGE = OSError, KeyError, RuntimeError, ValueError, TypeError, AttributeError, OverflowError
 _HDF5_VERSIONS = ("v108", "v108")  # the oldest with attributes of any size, for the widest reach
+
+
+LabelType = tuple[type | UnionType, Callable[[Any], Iterable[object]], Callable[..., object]]
+
+
+@cache
+def _label_types() -> dict[str, LabelType]:
+    """The types of labels, each with its parts and the way back. Subclasses come first."""
+    import pandas as pd  # it is slow to import, and a fit does not need it
+
+    return {
+        "dict": (dict, lambda x: map(list, x.items()), lambda *pairs: dict(pairs)),
+        "tuple": (tuple, list, lambda *parts: parts),
+        "bytes": (bytes, lambda x: [x.hex()], bytes.fromhex),
+        "decimal": (Decimal, lambda x: [str(x)], Decimal),
+        "timestamp": (
+            pd.Timestamp | np.datetime64,
+            lambda x: [pd.Timestamp(x).isoformat()],
+            pd.Timestamp,
+        ),
+        "datetime": (datetime.datetime, lambda x: [x.isoformat()], datetime.datetime.fromisoformat),
+        "date": (datetime.date, lambda x: [x.isoformat()], datetime.date.fromisoformat),
+        "time": (datetime.time, lambda x: [x.isoformat()], datetime.time.fromisoformat),
+        "timedelta": (datetime.timedelta, lambda x: [pd.Timedelta(x).isoformat()], pd.Timedelta),
+        "interval": (pd.Interval, lambda x: [x.left, x.right, x.closed], pd.Interval),
+        "period": (pd.Period, lambda x: [str(x), x.freqstr], pd.Period),
+    }
 
 
 class Labelled(NamedTuple):
@@ -114,8 +127,7 @@ def as_storable(item: object) -> object:
 
 def _typed(label: object) -> object:
     """A label as JSON can hold it: a date, say, as {"date": ["2020-01-02"]}."""
-    label = pd.Timestamp(label) if isinstance(label, np.datetime64) else label
-    for name, (kind, parts, _) in LABEL_TYPES.items():
+    for name, (kind, parts, _) in _label_types().items():
         if isinstance(label, kind):
             return {name: list(map(_typed, parts(label)))}
     return list(map(_typed, label)) if isinstance(label, list) else label
@@ -123,7 +135,7 @@ def _typed(label: object) -> object:
 
 def label_of(typed: dict[str, list[object]]) -> object:
     ((name, parts),) = typed.items()
-    return LABEL_TYPES[name][2](*parts)
+    return _label_types()[name][2](*parts)
 
 
 def _each(convert: Callable[[Any], object], array: np.ndarray) -> np.ndarray:

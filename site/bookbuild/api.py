@@ -48,7 +48,8 @@ def _entry(name: str, value: Any) -> str:
 
 
 def _members(cls: type) -> Iterator[str]:
-    for name, member in vars(cls).items():
+    inherited = vars(cls.__base__) if cls.__name__ == "Posterior" else {}  # its data
+    for name, member in {**inherited, **vars(cls)}.items():
         is_property = isinstance(member, property | cached_property)
         if not name.startswith("_") and (is_property or inspect.isroutine(member)):
             value = getattr(cls, name)

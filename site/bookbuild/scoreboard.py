@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from bookbuild.chapter import CHECK, Chapter
-from foerster.posterior.display import to_error
+from foerster.posterior.tables import to_error
 
 _HEADER = "| Quantity | Statistic | Exact | Sampled | Error | z |\n|:--|:--|--:|--:|--:|--:|"
 

@@ -135,7 +135,7 @@ def test_another_model_is_refused_by_what_differs(path, change, message):
     faults = differences(fingerprint(small().trace()), small(**change).trace())
     assert re.search(message, "; ".join(faults))
     with pytest.raises(ValueError, match=message):
-        fo.load(ROOT / "tests/posterior/format_1.nc", small(**change))
+        fo.load(ROOT / "tests/loading/format_1/format_1.nc", small(**change))
 
 
 def test_the_same_data_in_other_containers_are_the_same():
@@ -250,7 +250,7 @@ def test_returned_values_may_change_places(path):
 
 
 def test_a_file_of_format_1_opens_whole_and_extends():
-    path = ROOT / "tests/posterior/format_1.nc"
+    path = ROOT / "tests/loading/format_1/format_1.nc"
     post = fo.load(path, small())
     assert list(post.summary().index) == ["a[a]", "a[b]", "a[c]", "m/s", "twice"]
     assert np.array_equal(post["a"], xr.load_datatree(path)["posterior/a"])
@@ -340,7 +340,7 @@ def nearly_singular(jitter=1e-11):
 
 
 def test_a_file_from_before_tiled_factors_opens_though_their_rounding_differs(path):
-    old = ROOT / "tests/posterior/format_1_cholesky.nc"  # written by 0.2.0
+    old = ROOT / "tests/loading/format_1/format_1_cholesky.nc"  # written by 0.2.0
     assert fo.load(old, nearly_singular()).extend(1).draws == 11
     with pytest.raises(ValueError, match="density of site 'y' has changed"):
         fo.load(old, nearly_singular(1e-10))

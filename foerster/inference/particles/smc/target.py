@@ -18,7 +18,7 @@ from foerster.engine.vm.machine import Machine, Tape
 from foerster.inference.workers import Workers
 from foerster.model.joint import LIKELIHOOD, Joint
 from foerster.model.trace import Trace, as_model, site_name
-from foerster.posterior.pointwise import fitted_latents
+from foerster.posterior.fit import fitted_latents
 
 Formula = Callable[["Point", Any], Any]
 

@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 
 import foerster as fo
-from foerster.storage import format1
+from foerster.loading import format1
 from tests.storage import saved_models as m
 from tests.storage.saved_models import Y
 

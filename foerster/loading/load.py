@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import make_dataclass
 from functools import partial
 from typing import Any
 
-import foerster
+from foerster.inference.mcmc.metropolis import Metropolis
+from foerster.inference.mcmc.nuts import NUTS
+from foerster.inference.particles.filter.method import ParticleFilter
+from foerster.inference.particles.smc.method import SMC
+from foerster.inference.particles.smc.paths import Batches, Tempering
 from foerster.inference.stream import Stream, resume, witness
+from foerster.loading import format1
 from foerster.model.fingerprint import Fingerprint, differences
 from foerster.model.series import Series
 from foerster.model.trace import Trace, as_model
@@ -15,26 +19,14 @@ from foerster.posterior.carried import renaming
 from foerster.posterior.filtered import FilterPosterior
 from foerster.posterior.particles import ParticlePosterior
 from foerster.posterior.posterior import Posterior, tabulate
-from foerster.storage import format1
 from foerster.storage.netcdf import FilePath, Record, opened, read
+from foerster.storage.options import restored
 
-_METHODS = ("NUTS", "Metropolis", "SMC", "ParticleFilter")
-_PATHS = ("Tempering", "Batches")
-
-
-def _cannot_run(method: object, *arguments: object) -> None:
-    raise TypeError(f"{method!r} held code, which a file does not keep, so it cannot run again.")
+_CLASSES = {x.__name__: x for x in (NUTS, Metropolis, SMC, ParticleFilter, Tempering, Batches)}
 
 
 def _method(saved: Record) -> Any:
-    """The saved method or path. One that held code becomes a mere description of itself."""
-    name = saved["name"]
-    options = saved["options"] | {key: _method(part) for key, part in saved["parts"].items()}
-    if saved["is_whole"] and name in _METHODS + _PATHS:
-        return getattr(foerster.population if name in _PATHS else foerster, name)(**options)
-    description = make_dataclass(name, options, namespace={"extend": _cannot_run}, frozen=True)
-    description.__module__ = "saved"  # not ours, should it be saved again
-    return description(**options)
+    return restored(saved, _CLASSES)
 
 
 def _read(path: FilePath) -> Record:
@@ -84,12 +76,15 @@ def _posterior(saved: Record, model: object) -> Posterior:
         elif "signatures" in stored:
             record["carried"] = renaming(stored["signatures"], Series(trace))(record["carried"])
     table, layout = tabulate(saved, trace)
-    parts = table, layout, saved["stats"], method, saved["seed"], trace
-    if record is None:
-        post = Posterior(*parts, saved["chains"], saved["partial"])
-    else:
-        particles = FilterPosterior if "filtered" in record else ParticlePosterior
-        post = particles(*parts, saved["chains"], saved["partial"], record=record)
+    kind = (
+        FilterPosterior
+        if record and "filtered" in record
+        else ParticlePosterior
+        if record
+        else Posterior
+    )
+    run = method, saved["seed"], trace, saved["chains"], saved["partial"], record
+    post = kind(table, layout, saved["stats"], *run)
     post.fingerprint = stored
     return post
 

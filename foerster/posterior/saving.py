@@ -1,4 +1,4 @@
-"""A posterior in ArviZ's layout."""
+"""A posterior in ArviZ's layout, in memory or as a file."""
 
 from __future__ import annotations
 
@@ -6,8 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from foerster.posterior.pointwise import Pointwise, holds_all_latents
-from foerster.storage.netcdf import Labelled, Names, from_extra
+from foerster.model.fingerprint import fingerprint
+from foerster.model.series import Series
+from foerster.posterior.carried import signatures
+from foerster.posterior.fit import Fit, holds_all_latents, variables_of
+from foerster.posterior.pointwise import Pointwise
+from foerster.storage.netcdf import FilePath, Labelled, Names, from_extra, write
+from foerster.storage.options import described
 
 if TYPE_CHECKING:
     import xarray
@@ -34,7 +39,7 @@ class _Names(Names):
 
 
 def groups_of(
-    post: Any, log_likelihood: bool
+    post: Fit, log_likelihood: bool
 ) -> tuple[dict[str, dict[str, Labelled]], dict[str, str]]:
     """Each group's variables and labels, and the name that each quantity has among them."""
     names, groups = _Names(), {}
@@ -45,7 +50,7 @@ def groups_of(
         for name, x in post.layout.items()
     }
     groups["sample_stats"] = {name: (list(_DRAW_AXES), x) for name, x in post.stats.items()}
-    if holds_all_latents(post) and (found := Pointwise(post, ())).terms:
+    if post.trace and holds_all_latents(post) and (found := Pointwise(post, ())).terms:
         groups["observed_data"], groups["log_likelihood"] = {}, {}
         for name, terms in found.terms.items():
             site, present = post.trace.sites[name], found.present[name]
@@ -74,10 +79,33 @@ def groups_of(
     }, renamed
 
 
-def to_tree(post: Any, log_likelihood: bool) -> xarray.DataTree:
+def to_tree(post: Fit, log_likelihood: bool) -> xarray.DataTree:
     xr = from_extra("xarray")
     datasets = {
         group: xr.Dataset(variables, attrs={"inference_library": "foerster"})
         for group, variables in groups_of(post, log_likelihood)[0].items()
     }
     return xr.DataTree.from_dict(datasets)
+
+
+def save(post: Fit, path: FilePath, log_likelihood: bool) -> None:
+    """Write ArviZ's groups, and beside them the group `foerster` with all that `fo.load` needs."""
+    groups, renamed = groups_of(post, log_likelihood)
+    stored = post.fingerprint
+    if post.trace is not None:
+        draws = post.table[0] if holds_all_latents(post) else None
+        stored = fingerprint(post.trace, draws)
+        if post.record.get("carried"):
+            stored["signatures"] = signatures(Series(post.trace))
+    saved = {
+        "kind": "posterior",
+        "variables": {n: x | {"draws": renamed[n]} for n, x in variables_of(post).items()},
+        "stats": list(post.stats),
+        "method": described(post.method),
+        "seed": post.seed,
+        "partial": post.partial,
+        "chains": post.states,
+        "record": post.record or None,
+        "fingerprint": stored,
+    }
+    write(path, groups | {"foerster": saved})
