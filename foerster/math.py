@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 from numba import extending, types
-from numba.core.registry import cpu_target
 
 from foerster.engine.array import functions, ufuncs
 from foerster.engine.array.traced import Array, as_array, plain
+from foerster.engine.native.hooks import announce_overloads
 from foerster.engine.numeric import portable, scalars
 
 __all__ = [
@@ -146,4 +146,4 @@ _overload_elementwise(log1p, scalars.log1p, portable.log1p_in_place)
 extending.overload(sum)(lambda x: lambda x: portable.total(np.asarray(x, np.float64).ravel()))
 extending.overload(dot)(lambda a, b: _PRODUCTS.get((a.ndim, b.ndim)))
 # This module is imported on first use, which may be while numba is typing a function that uses it.
-cpu_target.typing_context.refresh()
+announce_overloads()

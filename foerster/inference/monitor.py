@@ -7,26 +7,10 @@ import sys
 import time
 from typing import Any
 
-from numba.core import event
+from foerster.engine.native.hooks import compilations
 
 _QUIET_SECONDS, _REDRAW_SECONDS, POLL_SECONDS = 1.0, 0.25, 0.1
 _last_partial: list[Any] = []
-
-
-class _Compilations(event.Listener):
-    """Counts the functions that numba is compiling, on any thread."""
-
-    count = 0
-
-    def on_start(self, started: event.Event) -> None:
-        self.count += 1
-
-    def on_end(self, ended: event.Event) -> None:
-        self.count -= 1
-
-
-_compilations = _Compilations()
-event.register("numba:compile", _compilations)
 
 
 def _can_redraw() -> bool:
@@ -59,9 +43,9 @@ class Progress:
                 leave=False, miniters=0, mininterval=_REDRAW_SECONDS,
             )  # fmt: skip
         if self._bar is not None:
-            self._bar.set_postfix_str("compiling" if _compilations.count else note, refresh=False)
+            self._bar.set_postfix_str("compiling" if compilations.count else note, refresh=False)
             self._bar.update(done - self._bar.n)
-        elif not _compilations.count:  # The compiler has written a line of its own.
+        elif not compilations.count:  # The compiler has written a line of its own.
             line = tqdm.format_meter(
                 done, self._total, elapsed, None, self._label, True, self._unit, postfix=note
             )

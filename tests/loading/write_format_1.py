@@ -1,8 +1,8 @@
 """Writes the files in format_1/, which must stay as they are. It needs release 0.3.0:
 
-    PYTHONPATH=path/to/0.3.0 python tests/storage/write_format_1.py
+    PYTHONPATH=path/to/0.3.0:tests/storage python tests/loading/write_format_1.py
 
-The files of format 1 in tests/posterior and tests/inference are from 0.1.0 and 0.2.0.
+The uncompressed files there, and those in tests/inference, are from 0.1.0 and 0.2.0.
 """
 
 import gzip
