@@ -16,10 +16,10 @@ from foerster.inference.particles.filter.method import ParticleFilter, run_stage
 from foerster.inference.particles.filter.run import Particles
 from foerster.inference.particles.filter.store import FEWEST, LOSSES, RECOVERING
 from foerster.model.columns import bind_rows, joined, raw
-from foerster.model.data import Column
 from foerster.model.fingerprint import Fingerprint, compare, fingerprint
+from foerster.model.labels import Column
 from foerster.model.rows.axes import Continuation
-from foerster.model.rows.feed import Feed, Rows
+from foerster.model.rows.next_steps import NextSteps, Rows
 from foerster.model.trace import Model, Site, Trace, as_model
 from foerster.options import choose_seed
 from foerster.posterior.carried import renaming, signatures
@@ -176,7 +176,7 @@ class _Filtering(Stream):
         self._series = self._particles.program.series
         self._series.last_scan("A filter's stream")
         self._stage = self._particles.program.last_scan or 0
-        self._feeds: dict[Any, Feed] = {}
+        self._next_steps: dict[Any, NextSteps] = {}
         self._recent: Rows | None = None
         self._reported = (0.0, False)  # the losses of the state, and whether draws had worn thin
 
@@ -194,11 +194,12 @@ class _Filtering(Stream):
         self._particles.begin_from(start)
 
     def _take(self, new: dict[str, Column]) -> None:
-        # Whole numbers skip some checks, so a column of them has a feed apart from one of floats.
+        # Whole numbers skip some checks, so a column of them is kept apart from one of floats.
         key = tuple([(name, isinstance(x, Array) and x.kind) for name, x in new.items()])
-        if key not in self._feeds:
-            self._feeds[key] = Feed(self._series, new, whole=True)
-        (rows, recent), particles = self._feeds[key](new, self._recent), self._particles
+        if key not in self._next_steps:
+            self._next_steps[key] = NextSteps(self._series, new, whole=True)
+        rows, recent = self._next_steps[key](new, self._recent, self.pushed)
+        particles = self._particles
         with particles.atomically():
             for start in range(0, len(rows), _ROWS_AT_ONCE):
                 particles.run(self._stage, rows[start : start + _ROWS_AT_ONCE])

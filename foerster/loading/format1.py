@@ -30,7 +30,8 @@ from foerster.inference.particles.filter.stages import Stage
 from foerster.model import fingerprint as today
 from foerster.model.fingerprint import Fingerprint, Formulas
 from foerster.model.interpret import Interpreter, conditioned, observed
-from foerster.model.rows.feed import Feed, Rows, sources
+from foerster.model.rows.next_steps import NextSteps, Rows
+from foerster.model.rows.window import sources
 from foerster.model.series import Series, reads, step_reads, used_rows
 from foerster.model.trace import Site, Trace, data_behind
 from foerster.storage.netcdf import Record, label_of, verify
@@ -659,12 +660,12 @@ def _recent(series: Series, recent: np.ndarray | None) -> Rows | None:
     scan, columns = series.scans[-1], series.trace.model.columns
     names = [x for row in used_rows(scan, step_reads(scan)) for x in sources(scan.rows[row])]
     example = {name: columns[name] for name in names if name in columns}
-    feed = Feed(series, example, whole=False)
-    shapes = {name: columns[name].shape[1:] for name, _ in feed.columns}
-    widths = [math.prod(shapes[name]) for name, _ in feed.columns]
+    next_steps = NextSteps(series, example, whole=False)
+    shapes = {name: columns[name].shape[1:] for name, _ in next_steps.columns}
+    widths = [math.prod(shapes[name]) for name, _ in next_steps.columns]
     if sum(widths) != recent.shape[1]:
         raise _unreadable("its last rows do not fit the columns that this model reads")
-    parts, rows = list(zip(feed.columns, np.split(recent, np.cumsum(widths), axis=1))), {}
+    parts, rows = list(zip(next_steps.columns, np.split(recent, np.cumsum(widths), axis=1))), {}
     for name, shape in shapes.items():
         codings = [codes for (column, codes), _ in parts if column == name]
         numbers = np.stack([x.ravel() for (column, _), x in parts if column == name], axis=1)

@@ -10,7 +10,9 @@ import numpy as np
 
 from foerster.engine.array.traced import Array, as_array
 from foerster.engine.compile.tape import value
-from foerster.model.data import Column, Labels, Table, as_row, bind, bind_like, tidy
+from foerster.model.data import as_row, bind, bind_like
+from foerster.model.labels import Column, Labels, tidy
+from foerster.model.table import Table
 from foerster.model.trace import Model
 
 

@@ -20,9 +20,9 @@ from foerster.engine import graph
 from foerster.engine.array.traced import Array, as_array
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, rewrite
-from foerster.model.data import Labels
 from foerster.model.interpret import Interpreter, Policy, Record, conditioned, interpret
 from foerster.model.joint import Joint, latent_row
+from foerster.model.labels import Labels
 from foerster.model.trace import Site, Trace
 
 Fingerprint = dict[str, Any]

@@ -12,7 +12,8 @@ from foerster.engine.array.traced import Array, as_array
 from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node
 from foerster.engine.native.memory import LARGE
-from foerster.model.data import Labels, bind, folded, refuse_twins, tidy
+from foerster.model.data import bind
+from foerster.model.labels import Labels, folded, refuse_twins, tidy
 from foerster.model.trace import Trace, current, data_behind
 
 

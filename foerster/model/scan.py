@@ -12,7 +12,7 @@ from foerster.engine import graph
 from foerster.engine.array.traced import Array, as_array
 from foerster.engine.graph import Node, rewrite
 from foerster.model.checks import check_predictors
-from foerster.model.data import Table
+from foerster.model.table import Table
 from foerster.model.trace import Lift, Scan, Site, current
 
 

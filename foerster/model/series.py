@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import methodcaller
 
 import numpy as np
 
 from foerster.engine import graph
 from foerster.engine.array.traced import Array
-from foerster.engine.compile.tape import value
-from foerster.engine.graph import Node
+from foerster.engine.graph import Node, rewrite
+from foerster.engine.graph.operations import OPERATIONS
+from foerster.engine.graph.provenance import source_of
 from foerster.model.trace import Scan, Site, Trace
 
 
@@ -90,26 +92,18 @@ class Series:
         return self.scans[-1]
 
     def _find_last_states(self, outputs: list[Node]) -> None:
-        """Follow each history's positions through the operations that only move elements."""
-        origins = {
-            history: (state, graph.constant(np.arange(history.size).reshape(history.shape)))
-            for scan in self.scans
-            for state, history in zip(scan.starts, scan.histories)
-        }
-        lengths = {state: scan.length + 1 for scan in self.scans for state in scan.starts}
-        for node in graph.order(outputs, graph.is_known):
-            moves = node.op in ("reshape", "segment", "transpose", "take")
-            if moves and node.args[0] in origins and all(x.known for x in node.args[1:]):
-                state, places = origins[node.args[0]]
-                origins[node] = (
-                    state,
-                    Node(node.op, (places, *node.args[1:]), node.shape, node.attr),
-                )
-            if node in origins:
-                state, places = origins[node]
-                element, step = np.divmod(value(places).astype(np.intp), lengths[state])
-                if (step == lengths[state] - 1).all():
-                    self.last_states[node] = graph.rearrange(state, lambda at: at.ravel()[element])  # noqa: B023
+        """Find the nodes whose every element is a copy from the end of a state's history."""
+        owners = {h: x for scan in self.scans for x, h in zip(scan.starts, scan.histories)}
+        nodes = graph.order(outputs, graph.is_known)
+        for node in filter(rewrite.dependents(nodes, owners.keys()).__contains__, nodes):
+            if node not in owners and OPERATIONS[node.op].kind != "move":
+                continue
+            source, places = source_of(node, np.arange(node.size).reshape(node.shape))
+            if source in owners:
+                element, step = np.divmod(places, source.shape[-1])
+                if (step == source.shape[-1] - 1).all():
+                    pick = methodcaller("take", element)
+                    self.last_states[node] = graph.rearrange(owners[source], pick)
 
     def _find_carried(self, before: list[Site | Scan], later: list[Node]) -> None:
         reached = set(graph.order(later, graph.is_known))

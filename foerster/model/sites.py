@@ -14,8 +14,9 @@ from foerster.engine.compile.tape import value as value_of
 from foerster.engine.graph import Shape
 from foerster.engine.native.memory import require_memory
 from foerster.model.checks import check_site
-from foerster.model.data import Labels, bind
+from foerster.model.data import bind
 from foerster.model.groups import Groups
+from foerster.model.labels import Labels
 from foerster.model.trace import Site, Trace, current, site_name
 
 

@@ -23,7 +23,9 @@ from foerster.engine.array.views import Loan, TracingError, tracer
 from foerster.engine.graph import Node, Shape
 from foerster.engine.graph.bounds import Range
 from foerster.model.constants import Listener, afresh
-from foerster.model.data import Column, bind, bind_like, map_leaves, unshared
+from foerster.model.data import bind, bind_like
+from foerster.model.labels import Column
+from foerster.model.table import map_leaves, unshared
 
 MAX_SITES = 100_000
 _COPIES_PER_OPERATION = 64  # elements, which take about the memory of one traced operation

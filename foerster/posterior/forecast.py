@@ -13,8 +13,9 @@ from foerster.engine.graph import Node, rewrite
 from foerster.model.columns import bind_rows
 from foerster.model.data import bind
 from foerster.model.interpret import Interpreter, Record, fixed, interpret, observed
-from foerster.model.rows.feed import Feed, sources
+from foerster.model.rows.next_steps import NextSteps
 from foerster.model.rows.relation import following_rows
+from foerster.model.rows.window import sources
 from foerster.model.series import CannotRepeat, Series, used_rows
 from foerster.model.trace import Scan, Site
 from foerster.options import choose_seed, require_count
@@ -54,9 +55,8 @@ def _simulate(scan: Scan, site: Site, at: Interpreter) -> Record:
             "Write it with fo.observe."
         )
     drawn = draw_site(site, at)
-    if (
-        site.value is not None and site.value.node in scan.rows
-    ):  # later uses of the row see the draw
+    # Later uses of the row see the draw.
+    if site.value is not None and site.value.node in scan.rows:
         at.replacements[site.value.node] = graph.broadcast_to(drawn.node, site.value.shape)
     return {"value": drawn}
 
@@ -78,17 +78,17 @@ def _future(post: Fit, series: Series, steps: int, given: dict[str, Any]) -> Sca
     for name in outcomes & columns.keys():
         new[name] = bind(name, np.ma.array(np.ones((steps, *columns[name].shape[1:])), mask=True))
     try:
-        feed = Feed(series, new, whole=False)
+        ahead = NextSteps(series, new, whole=False)
     except ValueError as error:
         advice = "Give a forecast its future predictors by argument name, as forecast(3, x=[...])."
         raise CannotRepeat(f"{advice} {error}") from error
-    rows = feed(new, post.record.get("recent"), check=False)[0]
+    rows, _ = ahead(new, post.record.get("recent"), post.record.get("pushed", 0), check=False)
     for row in needed:
-        values, names = rows[:, feed.places[row]].reshape(steps, *row.shape), feed.sources(row)
+        values, names = rows[:, ahead.places[row]].reshape(steps, *row.shape), ahead.sources(row)
         if outcomes.isdisjoint(names):
             future.rows[row] = graph.constant(values)
         else:
-            outcome, lag = _repeated_outcome(feed, row, data)
+            outcome, lag = _repeated_outcome(ahead, row, data)
             values = values[:lag]
             queue = [row, *(graph.placeholder(row.shape) for _ in values[1:])]
             future.starts |= dict(zip(queue, map(graph.constant, values)))
@@ -98,12 +98,12 @@ def _future(post: Fit, series: Series, steps: int, given: dict[str, Any]) -> Sca
     return future
 
 
-def _repeated_outcome(feed: Feed, row: Node, data: dict[Site, Node]) -> tuple[Site, int]:
+def _repeated_outcome(ahead: NextSteps, row: Node, data: dict[Site, Node]) -> tuple[Site, int]:
     """The outcome that a row repeats, and how many steps later."""
     for site, outcome in data.items():
-        if lag := feed.lag(row, outcome):
+        if lag := ahead.lag(row, outcome):
             return site, lag
-    names = feed.sources(row)
+    names = ahead.sources(row)
     raise CannotRepeat(
         f"The step reads {', '.join(names)}, whose future is unknown, in a row that is not just an "
         "earlier outcome. Build on what fo.observe returns, and carry that in the state."

@@ -357,3 +357,27 @@ def test_streams_need_a_particle_method_and_a_scan():
         fo.stream(nile(NILE), fo.NUTS())
     with pytest.raises(ValueError, match=r"fo\.scan"):
         fo.stream(mean_of(Y))
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_rows_position_goes_on_counting(lag):
+    @fo.model
+    def seasonal(y):
+        def step(level, row):
+            day, last, y = row
+            level = fo.sample("level", dist.Normal(level, 0.1))
+            fo.observe("y", dist.Normal(level + 5 * np.sin(day) + 0.1 * lag * last, 0.5), y)
+            return level
+
+        fo.scan(step, 0.0, (np.arange(3, len(y) + 3 - lag), y[: len(y) - lag], y[lag:]))
+
+    y = 5 * np.sin(np.arange(3 - lag, 23 - lag))
+    live = fo.stream(seasonal(y[:8]), seed=1)
+    live.push(y=y[8])
+    live.push(y=y[9:])
+    whole = fo.infer(seasonal(y), fo.ParticleFilter(), seed=1)
+    assert live.posterior().log_evidence == whole.log_evidence
+    if lag:
+        ahead = live.forecast(1, seed=2)
+        errors = ahead["y"] - ahead["level"] - 5 * np.sin(22) - 0.1 * y[-1]
+        assert abs(errors.mean()) < 4.5 * 0.5 / np.sqrt(errors.size)

@@ -17,9 +17,9 @@ from foerster.engine.array.traced import Array
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node
 from foerster.engine.graph.provenance import source_of
-from foerster.model.data import Labels
 from foerster.model.interpret import Interpreter, Record, interpret, parameters
 from foerster.model.joint import latent_row
+from foerster.model.labels import Labels
 from foerster.model.rows.axes import (
     family,
     growing,

@@ -13,8 +13,8 @@ from foerster.engine import graph
 from foerster.engine.array.traced import Array
 from foerster.engine.array.ufuncs import where
 from foerster.engine.graph import Node
-from foerster.model.data import Column
 from foerster.model.interpret import Interpreter, Policy, Record, interpret
+from foerster.model.labels import Column
 from foerster.model.rows.axes import (
     family,
 )

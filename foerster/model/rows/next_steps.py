@@ -17,34 +17,19 @@ from foerster.engine import graph
 from foerster.engine.array.traced import Array, data, tracing
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, rewrite
-from foerster.engine.graph.operations import ELEMENTWISE, OPERATIONS
-from foerster.engine.graph.provenance import origins
 from foerster.engine.vm.machine import Machine
 from foerster.model.checks import check_predictors, check_site
 from foerster.model.columns import joined, raw
-from foerster.model.data import Column
+from foerster.model.labels import Column
 from foerster.model.rows.axes import Continuation
 from foerster.model.rows.feedback import columns_behind
 from foerster.model.rows.reach import reach
+from foerster.model.rows.window import STEP, Window, cannot_repeat, sources
 from foerster.model.series import Series, reads, step_reads, used_rows
 from foerster.model.trace import Lift, Scan, Site, Trace
 
 Rows = dict[str, np.ndarray]  # by column: numbers with NaN for a gap, or labels
-_STAND_INS = 64
-
-
-def sources(node: Node) -> list[str]:
-    """The columns behind a node, leaving out those that it knows only by a summary."""
-    parts = graph.order([node], lambda part: part.op == "summary")
-    return list(dict.fromkeys(x.attr.name for x in parts if x.op in ("data", "groups")))
-
-
-def _cannot_repeat(what: str) -> ValueError:
-    return ValueError(
-        f"New rows cannot be added, because {what}. Only arithmetic on a row and on a fixed number "
-        "of rows before it can be repeated. Compute the rest inside the scan's step, with its "
-        "state, or before calling the model."
-    )
+_STAND_INS = 64  # enough rows to pass the start of a series, where its lags are padded
 
 
 def _stand_ins(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -97,7 +82,7 @@ def _require_same_constants(series: Series, longer: Series, whole: bool, pushed:
     changed = [y for x, y in zip(before, after) if not _same(value(x), value(y))]
     if changed or len(before) != len(after):
         names = ", ".join(sources(graph.pack(changed))) or f"the length of {pushed}"
-        raise _cannot_repeat(f"the model also uses {names} outside the rows of its last scan")
+        raise cannot_repeat(f"the model also uses {names} outside the rows of its last scan")
 
 
 def _hides_gaps(steps: list[Node]) -> bool:
@@ -108,83 +93,12 @@ def _hides_gaps(steps: list[Node]) -> bool:
     )
 
 
-class _Walk:
-    """Formulas for elements of known nodes, on placeholders for the columns' latest rows."""
-
-    def __init__(self, columns: dict[str, Column]) -> None:
-        self.columns = columns
-        self.inputs: dict[tuple[Node, int], Node] = {}  # by leaf and lag
-        self.steps: list[Node] = []
-        self._seen: dict[tuple[Node, bytes], Node] = {}
-
-    def __call__(self, node: Node, at: np.ndarray) -> Node:
-        """`at` has two rows of flat positions: for the scan's last row but one, and its last."""
-        key = node, at.tobytes()
-        if key not in self._seen:
-            self._seen[key] = self._formula(node, at)
-        return self._seen[key]
-
-    def _formula(self, node: Node, at: np.ndarray) -> Node:
-        op, args, flat = node.op, node.args, value(node).ravel()
-        if (at[0] == at[1]).all():
-            return graph.constant(flat[at[1]])
-        if op in ("data", "groups") and node.attr.name in self.columns:
-            width = node.size // node.shape[0]
-            lags = node.shape[0] - 1 - at[1] // width
-            if (at[1] - at[0] == width).all():
-                rows = [self._input(node, lag, width) for lag in range(lags.max() + 1)]
-                return graph.take(graph.pack(rows), graph.constant(lags * width + at[1] % width))
-        elif op in ELEMENTWISE:
-            self.steps.append(Node(op, tuple(self(x, at % x.size) for x in args), at.shape[1:]))
-            return self.steps[-1]
-        elif op == "take" and self._grows(args[1]):
-            if not self._grows(args[0]):
-                index = self(args[1], at // node.attr) * node.attr + graph.constant(
-                    at[1] % node.attr
-                )
-                return graph.take(graph.constant(value(args[0]).ravel()), index)
-        elif op == "observed":
-            return self(args[0], at)
-        elif moved := origins(node, at):
-            owners, places = np.broadcast_arrays(*moved)
-            if (owners[0] == owners[1]).all():
-                pieces = [self(args[i], places[:, owners[1] == i]) for i in np.unique(owners)]
-                back = np.argsort(np.argsort(owners[1], kind="stable"))
-                return graph.take(graph.pack(pieces), graph.constant(back))
-        elif OPERATIONS[op].kind == "axis" and op != "cumsum":
-            _, n, inner = node.attr
-            first = at // inner * n * inner + at % inner
-            terms = self(args[0], (first[..., None] + inner * np.arange(n)).reshape(2, -1))
-            return graph.reduce(op, graph.reshape(terms, (at.shape[1], n)), 1)
-        elif op == "matmul":  # in the order of the tape's own product
-            (_, shared), columns = args[0].shape, node.shape[1]
-            total = graph.ZERO
-            for k in range(shared):
-                left, right = at // columns * shared + k, k * columns + at % columns
-                total = graph.apply(
-                    "multiply_add", self(args[0], left), self(args[1], right), total
-                )
-            return total
-        elif not self._grows(node) and (flat == flat[0]).all():
-            return graph.constant(flat[at[1]])
-        if names := ", ".join(sources(node)):
-            how = f"{node.attr if op in ('host', 'summary') else op} of {names}"
-            raise _cannot_repeat(f"the scan's rows use {names if op == 'data' else how} as a whole")
-        raise _cannot_repeat("the scan's rows use an array, such as np.arange, that is no argument")
-
-    def _grows(self, node: Node) -> bool:
-        return not self.columns.keys().isdisjoint(sources(node))
-
-    def _input(self, leaf: Node, lag: int, width: int) -> Node:
-        return self.inputs.setdefault((leaf, lag), graph.placeholder((width,)))
-
-
 def _labels(column: Column) -> list[Any]:
     labels = raw(column)
     return (labels.astype("M8[us]") if labels.dtype.kind == "M" else labels).ravel().tolist()
 
 
-class Feed:
+class NextSteps:
     """The scan's rows from new rows of the columns in `new`, which serve only as an example.
 
     The result has a row of numbers per step. `recent` holds the last rows of the model's own
@@ -205,15 +119,16 @@ class Feed:
             self.width += row.size
         _require_same_constants(series, longer, whole, ", ".join(new))
         old, columns = (x.trace.model.columns for x in (series, longer))
-        walk = _Walk({name: x for name, x in columns.items() if len(x) > len(old[name])})
+        grown = {name: x for name, x in columns.items() if len(x) > len(old[name])}
+        window, self._length = Window(grown, self._scan.length), scan.length
         stacks = [self._scan.rows[row] for row in self._rows]
         ends = [np.arange(x.size - 2 * row.size, x.size) for x, row in zip(stacks, self._rows)]
-        formulas = [walk(stack, end.reshape(2, -1)) for stack, end in zip(stacks, ends)]
-        known = self._connect(walk, formulas)
+        formulas = [window(stack, end.reshape(2, -1)) for stack, end in zip(stacks, ends)]
+        known = self._connect(window, formulas)
         end = len(known) - _STAND_INS
         if end < self.depth:
             raise ValueError(f"The model's lags need {self.depth} rows of data to start from.")
-        self.recent = self._by_name(old, -self.depth or sys.maxsize)
+        self.recent = self._by_name(old | self._steps(0, scan.length), -self.depth or sys.maxsize)
         self._verify(scan, stacks, known)
 
     def sources(self, row: Node) -> list[str]:
@@ -242,37 +157,39 @@ class Feed:
             repeats = _same(found[:, place], value(stack)[-back].reshape(len(back), -1))
             if not (repeats and _same(value(scan.rows[row]), value(stack)[: scan.length])):
                 names = ", ".join(sources(stack))
-                raise _cannot_repeat(f"the scan reads later rows of {names}, or skips some")
+                raise cannot_repeat(f"the scan reads later rows of {names}, or skips some")
 
-    def _connect(self, walk: _Walk, formulas: list[Node]) -> np.ndarray:
+    def _connect(self, window: Window, formulas: list[Node]) -> np.ndarray:
         """Make the tape from a window of rows, and return the rows that the longer trace has."""
-        leaves = sorted({leaf: None for leaf, _ in walk.inputs}, key=lambda leaf: leaf.attr.name)
-        self.depth = max((lag for _, lag in walk.inputs), default=0)
+        leaves = sorted({leaf: None for leaf, _ in window.inputs}, key=lambda leaf: leaf.attr.name)
+        self.depth = max((lag for _, lag in window.inputs), default=0)
         length = min((leaf.shape[0] for leaf in leaves), default=self._scan.length)
         tails = [value(leaf)[-length:].reshape(length, -1) for leaf in leaves]
         # Numbers that were made from labels, as by fo.groups, are looked up.
         self.columns: list[tuple[str, dict[Any, float] | None]] = []
         for leaf in leaves:
-            column, codes = walk.columns[leaf.attr.name], None
+            column, codes = window.columns[leaf.attr.name], None
             if not (isinstance(column, Array) and column.node is leaf):
                 pairs = list(zip(_labels(column)[::-1], value(leaf).ravel()[::-1].tolist()))
                 if len(codes := dict(pairs)) != len(set(pairs)):
-                    raise _cannot_repeat(f"the labels in {leaf.attr.name} are shifted or regrouped")
+                    raise cannot_repeat(f"the labels in {leaf.attr.name} are shifted or regrouped")
             self.columns.append((leaf.attr.name, codes))
         shapes = [x.shape[1:] for _ in range(self.depth + 1) for x in tails]
-        window = graph.placeholder((sum(map(math.prod, shapes)),))
+        source = graph.placeholder((sum(map(math.prod, shapes)),))
         keys = [(leaf, lag) for lag in range(self.depth, -1, -1) for leaf in leaves]
         given = {
-            walk.inputs[k]: x for k, x in zip(keys, graph.split(window, shapes)) if k in walk.inputs
+            window.inputs[k]: x
+            for k, x in zip(keys, graph.split(source, shapes))
+            if k in window.inputs
         }
-        self._hides_gaps = _hides_gaps(walk.steps)
-        lagged = {leaf for leaf, lag in walk.inputs if lag}
+        self._hides_gaps = _hides_gaps(window.steps)
+        lagged = {leaf for leaf, lag in window.inputs if lag}
         self._lagged = np.repeat([leaf in lagged for leaf in leaves], [x.shape[1] for x in tails])
         # With every step an output, none is fused, and each rounds as it does on whole columns.
-        formulas = rewrite.substitute([*formulas, *walk.steps], given)
+        formulas = rewrite.substitute([*formulas, *window.steps], given)
         rows = {row: graph.reshape(x, row.shape) for row, x in zip(self._rows, formulas)}
         witnesses = rewrite.substitute(self._witnesses(), rows)
-        self._machine = Machine(lower(window, graph.pack([*formulas, *witnesses])))
+        self._machine = Machine(lower(source, graph.pack([*formulas, *witnesses])))
         return np.concatenate([np.empty((length, 0)), *tails], axis=1)
 
     def _witnesses(self) -> list[Node]:
@@ -292,6 +209,10 @@ class Feed:
             if node.args and not node.known and all(x.known or x in found for x in node.args):
                 found[node] = None
         return list(found)
+
+    def _steps(self, first: int, count: int) -> dict[str, Column]:
+        is_read = any(name == STEP for name, _ in self.columns)
+        return {STEP: data(STEP, np.arange(first, first + count))} if is_read else {}
 
     def _by_name(self, columns: dict[str, Column], start: int = 0) -> Rows:
         """The values of the columns that the scan reads, from a row on."""
@@ -331,10 +252,15 @@ class Feed:
         return machine.map(np.hstack([columns[lag:][:count] for lag in range(self.depth + 1)]))
 
     def __call__(
-        self, new: dict[str, Column], recent: Rows | None, check: bool = True
+        self, new: dict[str, Column], recent: Rows | None, pushed: int, check: bool = True
     ) -> tuple[np.ndarray, Rows]:
-        """The scan's new rows, and the `recent` for the next call. The first call takes None."""
-        rows, count = self._by_name(new), len(next(iter(new.values())))
+        """The scan's new rows, and the `recent` for the next call. The first call takes None.
+
+        `pushed` counts the rows that lie between the model's own and these.
+        """
+        count = len(next(iter(new.values())))
+        new = new | self._steps(self._length + pushed, count)
+        rows = self._by_name(new)
         for name in rows if self.depth else ():
             earlier = (self.recent if recent is None else recent).get(name, ())[-self.depth :]
             if len(earlier) < self.depth:
@@ -360,9 +286,8 @@ class Feed:
             columns = np.vstack([columns, np.tile(usual, (self.depth, 1))])
             masked = np.vstack([masked, np.zeros((self.depth, len(usual)), bool)])
         found, filled = self.compute(columns), self.compute(np.where(masked, usual, columns))
-        vanished = np.isnan(columns[self.depth :]).any(1) & np.isfinite(found[:, : self.width]).all(
-            1
-        )
+        is_whole = np.isfinite(found[:, : self.width]).all(1)
+        vanished = np.isnan(columns[self.depth :]).any(1) & is_whole
         if self._hides_gaps and vanished.any():
             raise ValueError(
                 f"Row {vanished.argmax()} of the new data is NaN or masked where the model "
