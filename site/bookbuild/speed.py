@@ -12,8 +12,7 @@ Figures = dict[str, Any]
 
 RESULTS = ROOT / "tests/benchmarks/results.json"
 _FOLDED = '::: {.callout-note collapse="true" icon="false"}'
-_SUITE_SIZE, _SUITE_TARGET = 14, 3
-_PUSH_TARGET, _COMPILE_TARGET = 50e-6, 30
+_SUITE_SIZE = 14
 
 
 def _number(x: float) -> str:
@@ -41,24 +40,16 @@ def _rate(entry: Figures, unit: str) -> str:
     return _time(entry["seconds"]) if unit == "s" else _number(entry["rate"])
 
 
-def _verdict(contest: Figures) -> str:
-    if contest["ratio"] is None:
-        return "no peer result" if "rate" in contest["ours"] else "**no result**"
-    if contest["ratio"] < 1:
-        return "**slower**"
-    return "met" if contest["ratio"] >= contest["target"] else "**below target**"
-
-
 def _comparison(contests: list[Figures], first: str) -> str:
     rows = []
     for contest in contests:
         unit, best, ratio = contest["unit"], contest["best"], contest["ratio"]
         title = contest["title"] + ("" if unit == "s" or first == "Model" else f", in {unit}")
         peer = _rate(contest["peers"].get(best, {}), unit)
-        outcome = f"{_number(ratio)}×" if ratio else "", f"{contest['target']}×", _verdict(contest)
-        rows.append([title, _rate(contest["ours"], unit), peer, best or "", *outcome])
-    header = first, "foerster", "Best peer", "Which", "Ratio", "Target", "Result"
-    return _table(header, "lrrlrrl", rows)
+        outcome = f"{_number(ratio)}×" + " (**slower**)" * (ratio < 1) if ratio else ""
+        rows.append([title, _rate(contest["ours"], unit), peer, best or "", outcome])
+    header = first, "foerster", "Best peer", "Which", "Ratio"
+    return _table(header, "lrrlr", rows)
 
 
 def _nuts(contests: list[Figures]) -> str:
@@ -66,7 +57,7 @@ def _nuts(contests: list[Figures]) -> str:
     if ratios := [contest["ratio"] for contest in contests if contest["ratio"]]:
         text += (
             f" The geometric mean over {len(ratios)} of the suite's {_SUITE_SIZE} models is "
-            f"**{_number(geometric_mean(ratios))}×**, against a target of {_SUITE_TARGET}×. "
+            f"**{_number(geometric_mean(ratios))}×**. "
             f"The lowest ratio is **{_number(min(ratios))}×**, and foerster is slower on "
             f"{sum(ratio < 1 for ratio in ratios) or 'none'} of them."
         )
@@ -78,21 +69,13 @@ def _others(contests: list[Figures]) -> str:
 
 
 def _fixed_costs(solo: Figures) -> str:
-    def row(title: str, seconds: float, target: float) -> list[str]:
-        result = "met" if seconds < target else "**over target**"
-        return [title, _time(seconds), f"under {_time(target)}", result]
-
-    rows = []
-    if "push" in solo:
-        rows.append(row("One `push` at 1,000 particles", solo["push"]["seconds"], _PUSH_TARGET))
-    if "import" in solo:
-        rows.append(
-            ["Starting Python and `import foerster`", _time(solo["import"]["seconds"]), "", ""]
-        )
+    titles = {"push": "One `push` at 1,000 particles"}
+    titles["import"] = "Starting Python and `import foerster`"
+    rows = [[title, _time(solo[key]["seconds"])] for key, title in titles.items() if key in solo]
     for i, (name, seconds) in enumerate(solo.get("compile", {}).get("after", {}).items()):
         title = f"… and for {name}" if i else f"Compiling the kernels for {name}, once"
-        rows.append(row(title, seconds, _COMPILE_TARGET))
-    return "## Fixed costs\n\n" + _table(("Work", "Time", "Target", "Result"), "lrrl", rows)
+        rows.append([title, _time(seconds)])
+    return "## Fixed costs\n\n" + _table(("Work", "Time"), "lr", rows)
 
 
 def _scaling(works: list[Figures]) -> str:
@@ -118,7 +101,7 @@ def _memory(fits: Figures) -> str:
     return (
         "## Peak memory\n\nMegabytes during a NUTS fit. The base is an idle process that has "
         "already fitted radon. The rest is what the peak holds beyond that, the draws and three "
-        "times the data, of which your own arrays are one. The target is that it stays fixed. "
+        "times the data, of which your own arrays are one. "
         "With ten times the rows, the fit is cut short.\n\n"
     ) + _table(("Model", "Data", "Draws", "Base", "Peak", "The rest"), "lrrrrr", rows)
 

@@ -1,4 +1,4 @@
-"""What is compared with what, how a run is judged, and the target for each ratio."""
+"""What is compared with what, and how a run is judged."""
 
 import math
 from collections.abc import Callable
@@ -43,7 +43,6 @@ class Contest:
 
     title: str
     unit: str
-    target: float
     ours: Job
     peers: dict[str, Job]
     work: Callable = lambda result: 1
@@ -82,7 +81,7 @@ def _nuts(name, folder, draws):
     diagonal = {"nutpie, diagonal": nutpie("diag"), "NumPyro, diagonal": numpyro(False)}
     full = {"nutpie, low-rank": nutpie("low_rank"), "NumPyro, dense": numpyro(True)}
     contest = Contest(
-        TITLES.get(name, name), "ESS/s", 3 if name in datasets.BOOK else 1.5,
+        TITLES.get(name, name), "ESS/s",
         Job("ours", "nuts", (name, folder, draws)),
         full | diagonal if name in LOW_RANK_FIRST else diagonal | full,
         partial(_effective_draws, name, folder), _most_ess(draws),
@@ -108,7 +107,7 @@ def _startup():
         "CmdStan": process("peers.with_cmdstan", False),
     }
     title = "New process to radon posterior"
-    return Contest(title, "s", 3, process("ours", True), peers, grace=60)
+    return Contest(title, "s", process("ours", True), peers, grace=60)
 
 
 def _filter(particles):
@@ -124,7 +123,7 @@ def _filter(particles):
     peers = {"JAX scan": _peer("with_jax", "particle_filter", particles)}
     ours = Job("ours", "particle_filter", (particles,))
     title = f"Filter on volatility, {particles:,} particles"
-    return Contest(title, "particle-steps/s", 3, ours, peers, work, steps)
+    return Contest(title, "particle-steps/s", ours, peers, work, steps)
 
 
 def _smc(fits):
@@ -142,7 +141,7 @@ def _smc(fits):
         "BlackJAX, waste-free": _peer("with_jax", "smc", fits, 5000, 25, True),
     }
     ours = Job("ours", "smc", (fits,))
-    return Contest("SMC on golf", "1/(error² × s)", 3, ours, peers, work, math.inf)
+    return Contest("SMC on golf", "1/(error² × s)", ours, peers, work, math.inf)
 
 
 def _metropolis(draws):
@@ -152,12 +151,12 @@ def _metropolis(draws):
     }
     ours = Job("ours", "metropolis", (draws,))
     work = partial(_effective_draws, "golf_logistic", None)
-    return Contest("Metropolis on golf", "ESS/s", 2, ours, peers, work, _most_ess(draws))
+    return Contest("Metropolis on golf", "ESS/s", ours, peers, work, _most_ess(draws))
 
 
 def _diagnostic(name):
     peers = {"arviz-stats": Job("peers.with_arviz", name)}
-    return Contest(f"`{name}()` on radon", "s", 5, Job("ours", name), peers)
+    return Contest(f"`{name}()` on radon", "s", Job("ours", name), peers)
 
 
 def nuts_contests(folder, draws):

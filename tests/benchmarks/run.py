@@ -41,7 +41,7 @@ def _contest(contest, ours_only, stored, race, draws):
         (stored.get("peers", {}), stored.get("best")) if ours_only else race.peers(contest)
     )
     ratio = ours["rate"] / peers[best]["rate"] if best and "rate" in ours else None
-    described = {"title": contest.title, "unit": contest.unit, "target": contest.target}
+    described = {"title": contest.title, "unit": contest.unit}
     return {**described, "ratio": ratio, "best": best, "ours": ours, "peers": peers}
 
 
@@ -80,7 +80,7 @@ def _line(figures):
     if best:
         parts.append(f"{best} {_rate(figures['peers'][best], unit)}")
     if figures["ratio"]:
-        parts.append(f"ratio {figures['ratio']:.2f} (target {figures['target']})")
+        parts.append(f"ratio {figures['ratio']:.2f}")
     parts += [
         f"seed {run['seed']} MISSED: {run['missed']}" for run in ours["runs"] if "missed" in run
     ]
