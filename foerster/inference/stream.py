@@ -14,7 +14,6 @@ from foerster.inference.method import Method, Run
 from foerster.inference.monitor import begin_run
 from foerster.inference.particles.filter.method import ParticleFilter, run_stages
 from foerster.inference.particles.filter.run import Particles
-from foerster.inference.particles.filter.store import FEWEST, LOSSES, RECOVERING
 from foerster.model.columns import bind_rows, joined, raw
 from foerster.model.fingerprint import Fingerprint, compare, fingerprint
 from foerster.model.labels import Column
@@ -203,14 +202,14 @@ class _Filtering(Stream):
         with particles.atomically():
             for start in range(0, len(rows), _ROWS_AT_ONCE):
                 particles.run(self._stage, rows[start : start + _ROWS_AT_ONCE])
-            totals = particles.swarm.totals
-            is_thin = bool(particles.thinning(totals[FEWEST]))
-            news = (0.0 if is_thin else totals[LOSSES], is_thin)
+            totals = particles.totals
+            is_thin = bool(particles.thinning(totals["fewest"]))
+            news = (0.0 if is_thin else totals["losses"], is_thin)
             if news != self._reported:
-                verdict = Verdict(tuple(particles.problems(totals[FEWEST])), "")
+                verdict = Verdict(tuple(particles.problems(totals["fewest"])), "")
                 _warn(
                     verdict
-                    if is_thin or totals[RECOVERING]
+                    if is_thin or totals["recovering"]
                     else dataclasses.replace(verdict, subject=PAST)
                 )
             self._recent, self._reported = recent, news

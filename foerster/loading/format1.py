@@ -24,9 +24,10 @@ from foerster.engine.array.ufuncs import where
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, rewrite
 from foerster.engine.vm.machine import Tape
-from foerster.inference.particles.filter.lineage import CALM_STRETCHES, FEW
-from foerster.inference.particles.filter.run import Particles, concentration, variance_since
+from foerster.inference.particles.filter.run import Particles
+from foerster.inference.particles.filter.selection import CALM_STRETCHES
 from foerster.inference.particles.filter.stages import Stage
+from foerster.inference.particles.lineage import FEW, concentration, variance_since
 from foerster.model import fingerprint as today
 from foerster.model.fingerprint import Fingerprint, Formulas
 from foerster.model.interpret import Interpreter, conditioned, observed

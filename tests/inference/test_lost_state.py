@@ -8,6 +8,7 @@ import pytest
 import foerster as fo
 from foerster import dist, exact
 from foerster.inference.particles.resampling import SCHEMES
+from tests.benchmarks.verdicts import targets
 from tests.inference.series_models import NILE, assert_same, kalman, last, nile, volatility
 from tests.models import RETURNS
 
@@ -61,6 +62,23 @@ def test_right_or_the_verdict_fails(step, change):
             fo.check(post, {"log_evidence": level.log_evidence})
         if post.verdict.ok or post.record["recovered"]:
             fo.check(post, {"x": last(level)})
+
+
+@pytest.mark.parametrize(("step", "rows", "shift"), [(0.005, 300, 0.5), (0.01, 200, 0.7)])
+def test_a_state_too_slow_for_its_data_is_right_or_fails_the_verdict(step, rows, shift):
+    slow = targets.level(step, rows, shift)
+    posts = [quietly(fo.infer, slow.model, fo.ParticleFilter(), seed=seed) for seed in range(8)]
+    assert any("rests on few particles" in repr(post.verdict) for post in posts)
+    for post in posts:
+        if post.verdict.ok:
+            fo.check(post, slow.answer)
+
+
+def test_more_particles_follow_a_slow_state():
+    slow = targets.level(0.005, 300, 0.5)
+    post = fo.infer(slow.model, fo.ParticleFilter(200_000), seed=1)
+    assert post.verdict.ok
+    fo.check(post, slow.answer)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -1,6 +1,10 @@
-"""Run the study, and write its figures to results.json and to the guide."""
+"""Run the study, and write its figures to results.json and to the guide.
+
+Methods that are named on the command line are run alone, and the others keep their figures.
+"""
 
 import json
+import sys
 import warnings
 from collections import Counter
 
@@ -28,12 +32,16 @@ def outcome(target: Target, method: str, seed: int) -> str:
 
 
 def main() -> None:
-    rows = []
+    rows, chosen = [], sys.argv[1:] or RUNS
+    stored = {(x["target"], x["method"]): x for x in json.loads(report.RESULTS.read_text("utf-8"))}
     for is_held_out, kinds in enumerate((TUNED, HELD_OUT)):
         for kind, makers in kinds.items():
             for name, make in makers.items():
                 target = make()
                 for method in target.methods:
+                    if method not in chosen:
+                        rows.append(stored[name, method])
+                        continue
                     seeds = range(FIRST_SEED, FIRST_SEED + RUNS[method])
                     counts = Counter(outcome(target, method, seed) for seed in seeds)
                     print(f"{kind}, {name}, {method}: {dict(counts)}", flush=True)

@@ -301,6 +301,7 @@ TUNED: Kinds = {
         "small level shift": lambda: level(0.1, shift=2),
         "outlier": lambda: level(0.3, outlier=12),
         "tiny state noise": lambda: level(0.001),
+        "slow drift": lambda: level(0.005, rows=300, shift=0.5),
     },
 }
 
@@ -350,6 +351,6 @@ HELD_OUT: Kinds = {
     "Surprising series": {
         "level drop": lambda: level(0.05, rows=120, shift=-4),
         "mild outlier": lambda: level(0.2, rows=100, outlier=-7),
-        "slow drift": lambda: level(0.005, rows=300, shift=0.5),
+        "slow fall": lambda: level(0.004, rows=360, shift=-0.7),
     },
 }

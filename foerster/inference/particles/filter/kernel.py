@@ -14,27 +14,20 @@ from foerster.engine.native.lanes import Cursor, Lanes, sweep
 from foerster.engine.native.memory import Pointer, at, doubles, pointer
 from foerster.engine.numeric.vectors import copy, fill
 from foerster.engine.vm.interpreter import Handle, run, set_clock
-from foerster.inference.particles.filter.lineage import choose, inherit, relabel, watch
+from foerster.inference.particles.filter.selection import (
+    check_weights,
+    choose_parents,
+    inherit,
+    relabel,
+)
 from foerster.inference.particles.filter.store import (
-    ESS,
     LOG_WEIGHT,
-    NORM,
-    RESAMPLED,
-    TICK,
-    Swarm,
+    Store,
     Wiring,
     inherited,
     stored,
 )
-from foerster.inference.particles.filter.summary import (
-    BINS,
-    PER_STEP,
-    PER_VALUE,
-    add_to_bins,
-    read_quantiles,
-    summarise,
-    weigh,
-)
+from foerster.inference.particles.filter.summary import summarise, weigh
 
 # What the threads tell each other, a cache line apart: the passes over the blocks that have begun,
 # with the present one's job and step; the blocks finished; when to stop; and the tickets taken of
@@ -42,7 +35,7 @@ from foerster.inference.particles.filter.summary import (
 _LINE = 8
 _BEGUN, _FINISHED, CLOSED, _TAKEN = range(0, 4 * _LINE, _LINE)
 _JOB, _STEP = _BEGUN + 1, _BEGUN + 2
-_INHERIT, _MOVE, _BIN = range(3)
+_INHERIT, _MOVE = range(2)
 
 
 @sweep
@@ -51,11 +44,11 @@ def _reweigh(log_weights: Cursor, increments: Cursor, norm: Lanes) -> None:
 
 
 @inner
-def _move(tape: Handle, s: Swarm, wiring: Wiring, block: int, data: Pointer) -> None:
+def _move(tape: Handle, s: Store, wiring: Wiring, block: int, data: Pointer) -> None:
     """The tape's output is each particle's log weight increment, and then its new values."""
     start, lanes = block * s.lanes, s.lanes
     source, result = doubles(tape.input), doubles(tape.output)
-    if s.totals[RESAMPLED]:
+    if s.totals[0].resampled:
         for k in range(len(wiring.live)):
             copy(lanes, stored(s, wiring.live[k], start), inherited(s, wiring.live[k], start))
         fill(lanes, stored(s, LOG_WEIGHT, start), 0.0)
@@ -63,11 +56,11 @@ def _move(tape: Handle, s: Swarm, wiring: Wiring, block: int, data: Pointer) -> 
         copy(lanes, at(source, k * lanes), stored(s, wiring.reads[k], start))
     for column in range(tape.input_size - len(wiring.reads) * lanes):
         source[len(wiring.reads) * lanes + column] = data[column]
-    set_clock(tape, s.key0, s.key1, int(s.totals[TICK]), block)
+    set_clock(tape, s.key0, s.key1, int(s.totals[0].tick), block)
     run(tape)
     for k in range(len(wiring.writes)):
         copy(lanes, stored(s, wiring.writes[k], start), at(result, (k + 1) * lanes))
-    _reweigh(lanes, stored(s, LOG_WEIGHT, start), result, s.totals[NORM])
+    _reweigh(lanes, stored(s, LOG_WEIGHT, start), result, s.totals[0].norm)
     weigh(s, wiring, block, 0.0)
 
 
@@ -77,21 +70,20 @@ class Task(NamedTuple):
     rows: np.ndarray
     history: np.ndarray
     board: np.ndarray
-    bins: np.ndarray  # for each thread, a histogram of each watched value
+    threads: int
 
-    @classmethod
-    def of(cls, rows: np.ndarray, history: np.ndarray, wiring: Wiring, threads: int) -> "Task":
-        board = np.zeros(_TAKEN + threads * _LINE, np.int64)
-        return cls(rows, history, board, np.zeros((threads, len(wiring.watched), BINS), np.int64))
+
+def new_board(threads: int) -> np.ndarray:
+    return np.zeros(_TAKEN + threads * _LINE, np.int64)
 
 
 @inner
-def _take_blocks(tape: Handle, s: Swarm, wiring: Wiring, task: Task, own: int) -> None:
+def _take_blocks(tape: Handle, s: Store, wiring: Wiring, task: Task, own: int) -> None:
     """Work on the blocks on offer: first this thread's share, which its cache holds, then others'.
 
     A share's tickets are numbered on through all the passes.
     """
-    board, threads, finished = pointer(task.board), len(task.bins), 0
+    board, threads, finished = pointer(task.board), task.threads, 0
     passes = atomics.read(at(board, _BEGUN))
     for turn in range(threads):
         share = (own + turn) % threads
@@ -106,20 +98,15 @@ def _take_blocks(tape: Handle, s: Swarm, wiring: Wiring, task: Task, own: int) -
             block, step = first + ticket % length, board[_STEP]
             if board[_JOB] == _INHERIT:
                 inherit(s, wiring, block)
-            elif board[_JOB] == _MOVE:
-                _move(tape, s, wiring, block, at(pointer(task.rows), step * task.rows.shape[1]))
             else:
-                bins = at(pointer(task.bins), own * len(wiring.watched) * BINS)
-                add_to_bins(
-                    s, wiring, block, at(pointer(task.history), step * task.history.shape[1]), bins
-                )
+                _move(tape, s, wiring, block, at(pointer(task.rows), step * task.rows.shape[1]))
             finished += 1
     if finished:
         atomics.add(at(board, _FINISHED), finished)
 
 
 @inner
-def _make_pass(tape: Handle, s: Swarm, wiring: Wiring, task: Task, job: int) -> None:
+def _make_pass(tape: Handle, s: Store, wiring: Wiring, task: Task, job: int) -> None:
     board = pointer(task.board)
     board[_JOB] = job
     due = (atomics.add(at(board, _BEGUN), 1) + 1) * len(s.sums)
@@ -129,8 +116,8 @@ def _make_pass(tape: Handle, s: Swarm, wiring: Wiring, task: Task, job: int) -> 
 
 
 @kernel
-def advance(tape: Handle, s: Swarm, wiring: Wiring, task: Task, own: int) -> int:
-    """Take the task's steps, and return how many left any weight.
+def advance(tape: Handle, s: Store, wiring: Wiring, task: Task, own: int) -> int:
+    """The number of the task's steps that were taken: all, unless one left no weight.
 
     Thread 0 leads. Any others only take blocks, until the board says CLOSED. They spin between
     passes, since waking a thread takes as long as moving tens of thousands of particles.
@@ -142,16 +129,13 @@ def advance(tape: Handle, s: Swarm, wiring: Wiring, task: Task, own: int) -> int
             _take_blocks(tape, s, wiring, task, own)
     for step in range(0 if own else len(task.rows)):
         board[_STEP], summary = step, at(pointer(task.history), step * task.history.shape[1])
-        s.totals[RESAMPLED] = wiring.may_resample and s.totals[ESS] < s.least_ess
-        if s.totals[RESAMPLED]:
-            choose(s)
+        s.totals[0].resampled = wiring.may_resample and s.totals[0].ess < s.least_ess
+        if s.totals[0].resampled:
+            choose_parents(s)
             _make_pass(tape, s, wiring, task, _INHERIT)
             relabel(s, wiring)
         _make_pass(tape, s, wiring, task, _MOVE)
         if not summarise(s, wiring, summary):
             return step
-        watch(s, wiring)
-        _make_pass(tape, s, wiring, task, _BIN)
-        for k in range(len(wiring.watched)):
-            read_quantiles(task.bins, k, at(summary, PER_STEP + PER_VALUE * k))
+        check_weights(s, wiring)
     return len(task.rows)

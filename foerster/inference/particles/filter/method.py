@@ -34,7 +34,8 @@ class ParticleFilter(FilterOptions):
     ancestor, so families are traced back only until about N^(2/3) of them remain, in the manner of
     Olsson and Douc (2019), and the evidence's variance is summed over those stretches of time.
     A stretch also lasts until the state has forgotten its start. The verdict fails if the same few
-    families win step after step, as when the data jump or drift to where there are no particles.
+    families win step after step, as when the data jump or drift to where there are no particles,
+    or if the last state's effective sample size may be under 100.
 
     Args:
         particles: Their number, N. Errors fall as 1/√N.
@@ -66,8 +67,8 @@ class _Stages(Job[int, None, None]):
 
     def _run(self, index: int, budget: Budget) -> None:
         particles, stage = self.particles, self.stages[index]
-        rows, cost = stage.data(), stage.tape.cost * len(particles.swarm.sums)
-        threads = max(1, min(budget.workers.count, cores(), particles.swarm.size // _PER_THREAD))
+        rows, cost = stage.data(), stage.tape.cost * len(particles.store.sums)
+        threads = max(1, min(budget.workers.count, cores(), particles.store.size // _PER_THREAD))
         threads = 1 if stage.tape.holds_gil or cost * len(rows) < _WORTH_WAKING else threads
         length = 1 if stage.tape.callouts else 1 + int(_SLICE / cost)
         for start in range(0, len(rows), length):

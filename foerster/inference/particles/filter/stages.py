@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -313,7 +314,7 @@ class Program:
         given = dict(zip(carried, graph.split(row, [x.shape for x in carried])))
         return self.rows_of(others), lower(row, graph.pack(rewrite.substitute(others, given)))
 
-    def rows_of(self, nodes: Any) -> np.ndarray:
+    def rows_of(self, nodes: Iterable[Node]) -> np.ndarray:
         return np.array([row for node in nodes for row in self.places[node]], np.int64)
 
     def _tape(self, stage: Stage) -> Tape:

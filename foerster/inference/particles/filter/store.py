@@ -9,25 +9,35 @@ from foerster.engine.native.memory import Pointer, at, pointer
 
 # The first rows of the store. OLDER and NEWER label each particle's ancestor at two past times.
 LOG_WEIGHT, WEIGHT, OLDER, NEWER, FIRST_VALUE = range(5)
-# The running totals. The weights sum to TOTAL, and exp(log weight - NORM) sums to 1.
-TICK, TOTAL, ESS, NORM, RESAMPLED, EVIDENCE = range(6)
-# For the errors: the evidence's variance so far, the older families' concentration when that was
-# last added to, and the fewest families that a static value had.
-VARIANCE, BASE, FEWEST = range(6, 9)
-# For the verdict: the variance lately added beyond what single weightings explain, how often the
-# state was lost, the ticks at which that first and last began, and the relabellings still to come
-# before it counts as found again.
-EXCESS, LOSSES, FIRST_LOSS, LAST_LOSS, RECOVERING, TOTALS = range(9, 15)
+# The running totals, under the names that a file has for them.
+TOTALS = np.dtype(
+    [
+        ("tick", float),  # the steps taken, which key the random numbers
+        ("total", float),  # of the weights
+        ("ess", float),
+        ("norm", float),  # exp(log weight - norm) sums to 1
+        ("resampled", float),
+        ("evidence", float),
+        ("variance", float),  # of the evidence
+        ("base", float),  # the older families' concentration when the variance was last added to
+        ("fewest", float),  # families that a static value has had
+        ("excess", float),  # variance lately added beyond what single weightings explain
+        ("losses", float),  # of the state
+        ("first_loss", float),  # the ticks at which those began
+        ("last_loss", float),
+        ("recovering", float),  # relabellings still to come before the state counts as found
+    ]
+)
 
 
-class Swarm(NamedTuple):
-    """The particles' memory. A row of `store` holds one number of every particle."""
+class Store(NamedTuple):
+    """The particles' memory. Each of `rows` holds one number of every particle."""
 
-    store: np.ndarray
-    totals: np.ndarray
+    rows: np.ndarray
+    totals: np.ndarray  # one record of TOTALS
     sums: np.ndarray  # per block: Σw, Σw², and each watched value's mean and Σw(x - mean)²
     ancestors: np.ndarray
-    offspring: np.ndarray  # like the store, for the rows that resampling moves
+    offspring: np.ndarray  # like `rows`, for those that resampling moves
     scratch: np.ndarray
     size: int
     lanes: int
@@ -50,10 +60,10 @@ class Wiring(NamedTuple):
 
 
 @inner
-def stored(s: Swarm, row: int, start: int) -> Pointer:
-    return at(pointer(s.store), row * s.store.shape[1] + start)
+def stored(s: Store, row: int, start: int) -> Pointer:
+    return at(pointer(s.rows), row * s.rows.shape[1] + start)
 
 
 @inner
-def inherited(s: Swarm, row: int, start: int) -> Pointer:
-    return at(pointer(s.offspring), row * s.store.shape[1] + start)
+def inherited(s: Store, row: int, start: int) -> Pointer:
+    return at(pointer(s.offspring), row * s.rows.shape[1] + start)

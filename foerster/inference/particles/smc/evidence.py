@@ -1,4 +1,4 @@
-"""The evidence's Monte Carlo error, and a second estimate of it from the last particles."""
+"""A second estimate of the evidence, from the last particles."""
 
 from __future__ import annotations
 
@@ -8,62 +8,9 @@ from typing import Any
 import numpy as np
 
 from foerster.engine.numeric.random import normals, uniforms
+from foerster.inference.particles.lineage import variance_of_sum
 from foerster.inference.particles.smc.mixture import Mixture, portable
 from foerster.inference.particles.smc.target import Point, Target
-
-_FAMILIES = 100
-
-
-def _variance(terms: np.ndarray, families: np.ndarray) -> float:
-    """Of a sum of centred terms, if families are independent."""
-    return float(np.square(np.bincount(families, terms)).sum())
-
-
-def effective_count(families: np.ndarray) -> float:
-    """The number of equal families that would be as diverse as these."""
-    return len(families) * len(families) / _variance(np.ones(len(families)), families)
-
-
-def least_ess(thetas: np.ndarray, families: np.ndarray) -> float:
-    """The smallest effective sample size of a coordinate's mean, if families are independent."""
-    columns = np.ascontiguousarray((thetas - thetas.mean(0)).T)
-    sizes = (np.square(x).sum() / (_variance(x, families) or math.nan) for x in columns)
-    return len(thetas) * min(sizes)
-
-
-class Lineage:
-    """Who descends from whom, and the variance of the log evidence that follows from it.
-
-    To first order, the error of the log evidence is the sum of every change in every particle's
-    normalised weight. Changes within a family are dependent, the more so if moves mix badly, so the
-    variance is the sum of the families' squared totals (Chan and Lai 2013). Resampling leaves ever
-    fewer families, which would end in an estimate of zero. So when few remain, their totals are
-    closed and the current parents found new ones, much as in Olsson and Douc (2019).
-    """
-
-    def __init__(self, families: np.ndarray) -> None:
-        self._young = self._old = families
-        self._totals, self._closed = np.zeros(families.max() + 1), 0.0
-
-    def reweigh(self, changes: np.ndarray) -> None:
-        self._totals += np.bincount(self._young, changes, len(self._totals))
-
-    def descend(self, parents: np.ndarray, chains: int) -> None:
-        """Each new particle comes from its entry in `parents`, by one of so many chains."""
-        self._young, self._old = self._young[parents], self._old[parents]
-        if effective_count(self._young) < min(_FAMILIES, chains / 4):
-            self._closed, self._totals = self.variance, np.zeros(parents.max() + 1)
-            self._young, self._old = parents, self._young
-
-    @property
-    def variance(self) -> float:
-        return self._closed + float(np.square(self._totals).sum())
-
-    @property
-    def families(self) -> np.ndarray:
-        """The oldest families that are still many."""
-        is_many = effective_count(self._old) > min(_FAMILIES, effective_count(self._young)) / 3
-        return self._old if is_many else self._young
 
 
 def posterior_density(at: Point, position: Any) -> Any:
@@ -101,5 +48,5 @@ def bridge(
             break
     if not (abs(step) < 1e-6 and up.sum() > 10):
         return guess, math.inf
-    variance = np.square(up - up.mean()).sum() + _variance(down - down.mean(), families)
+    variance = np.square(up - up.mean()).sum() + variance_of_sum(down - down.mean(), families)
     return guess, float(variance / np.square(up.sum()))

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from foerster.engine.numeric.random import stream_key
+from foerster.inference.particles.lineage import Lineage
 from foerster.inference.particles.resampling import normalise, resample
-from foerster.inference.particles.smc.evidence import Lineage, bridge
+from foerster.inference.particles.smc.evidence import bridge
 from foerster.inference.particles.smc.mixture import Mixture
 from foerster.inference.particles.smc.moves import Mover
 from foerster.inference.particles.smc.options import SMCOptions

@@ -12,8 +12,14 @@ import numpy as np
 from foerster.engine.native.memory import require_memory
 from foerster.inference.driver import Budget, Tasks, drive
 from foerster.inference.method import Run
+from foerster.inference.particles.lineage import (
+    FEW,
+    LEAST_ESS,
+    concentration,
+    families_of,
+    least_ess,
+)
 from foerster.inference.particles.resampling import normalise
-from foerster.inference.particles.smc.evidence import effective_count, least_ess
 from foerster.inference.particles.smc.loop import Keys, Population, evolve
 from foerster.inference.particles.smc.mixture import portable
 from foerster.inference.particles.smc.options import SMCOptions
@@ -25,9 +31,11 @@ from foerster.model.trace import Trace
 from foerster.posterior.particles import ParticlePosterior
 from foerster.posterior.posterior import Posterior, layout_of
 
-_MAX_SE, _MAX_Z, _MAX_MEMORY, _MIN_FAMILIES = 1.0, 5.0, 0.5, 5
-_MIN_ESS = 100  # for errors under a tenth of an sd, or a twentieth of a small population
-_CHAIN_BLOCKS = 200
+_MAX_SE = 1.0  # of the log evidence, beyond which its estimate is skewed and the error too small
+_MAX_Z = 5.0  # errors by which two estimates may differ; the errors are themselves estimates
+_LEAST_SPREAD, _LEAST_GAP = 1e-4, 0.1  # in variance and in log evidence, which matter to nobody
+_MAX_MEMORY = 0.5  # the correlation of a particle with its place before the last moves
+_ESS_SHARE = 0.05  # of a small population, which stands in for LEAST_ESS
 _COPIES = 8  # of the particles, which a step holds at once
 
 
@@ -102,13 +110,13 @@ def _run(
     return evolve(target, options, *task, partial(budget.count, STEPS))
 
 
-def _starts(target: Target, post: Posterior | None, runs: int, key: tuple[int, int]) -> list[Any]:
-    """Each run's share of an earlier posterior. A stretch of a Markov chain counts as a family."""
+def _starts(
+    target: Target, post: Posterior | None, runs: int, key: tuple[int, int]
+) -> list[Population | None]:
+    """Each run's share of an earlier posterior."""
     if post is None:
         return [None] * runs
-    thetas = target.thetas_of(post, key)
-    blocks = np.arange(len(thetas)) * _CHAIN_BLOCKS // len(thetas)
-    families = post.stats.get("family", blocks).ravel()
+    thetas, families = target.thetas_of(post, key), families_of(post)
     return [
         Population(some, np.unique(theirs, return_inverse=True)[1])
         for some, theirs in zip(np.array_split(thetas, runs), np.array_split(families, runs))
@@ -116,7 +124,7 @@ def _starts(target: Target, post: Posterior | None, runs: int, key: tuple[int, i
 
 
 def _record(found: list[Population], before: dict[str, Any]) -> dict[str, Any]:
-    """The runs together. Their evidences are averaged, because each is unbiased before the log."""
+    """The record of all runs. Their evidences are averaged, as each is unbiased before the log."""
     estimates = np.array([population.log_evidence for population in found])
     variance = np.square([population.log_evidence_se for population in found]).mean()
     spread = estimates.var(ddof=1) if len(found) > 1 else 0.0
@@ -126,10 +134,10 @@ def _record(found: list[Population], before: dict[str, Any]) -> dict[str, Any]:
     doubts = []
     if se > _MAX_SE:
         doubts.append(f"The standard error of the log evidence is {se:.1f}.")
-    if min(effective_count(population.families) for population in found) < _MIN_FAMILIES:
+    if max(concentration(population.families) for population in found) * FEW > 1:
         doubts.append("The particles descend from very few ancestors.")
     ess = sum(least_ess(population.thetas, population.families) for population in found)
-    if ess < min(_MIN_ESS, len(found[0].thetas) / 20):
+    if ess < min(LEAST_ESS, len(found[0].thetas) * _ESS_SHARE):
         doubts.append(f"The effective sample size is only {ess:.0f}.")
     if max(population.memory for population in found) > _MAX_MEMORY:
         doubts.append(
@@ -141,12 +149,12 @@ def _record(found: list[Population], before: dict[str, Any]) -> dict[str, Any]:
             "The particles miss part of the posterior: a narrow mode, or the neck of a funnel "
             "(non-centre the hierarchy, or centre it if its groups have much data)."
         )
-    if spread > _MAX_Z * _MAX_Z * variance + 1e-4:
+    if spread > _MAX_Z * _MAX_Z * variance + _LEAST_SPREAD:
         doubts.append("The runs disagree on the evidence, so some may have missed a mode.")
     for population in found:
         path, path_variance = population.estimates["path"]
         bridge, bridge_variance = population.estimates.get("bridge", (path, 0.0))
-        if abs(path - bridge) > _MAX_Z * math.sqrt(path_variance + bridge_variance) + 0.1:
+        if abs(path - bridge) > _MAX_Z * math.sqrt(path_variance + bridge_variance) + _LEAST_GAP:
             doubts.append(
                 f"The path gives a log evidence of {path:.2f} and bridge sampling {bridge:.2f}, so "
                 "the moves did not keep up, or the start leaves out part of the posterior."

@@ -7,7 +7,7 @@ from scipy import stats
 
 import foerster as fo
 from foerster import population
-from foerster.inference.particles.smc.evidence import Lineage, effective_count
+from foerster.inference.particles.lineage import Lineage, concentration
 from foerster.inference.particles.smc.mixture import Mixture
 from foerster.inference.workers import Workers
 from tests.inference.particles.smc.targets import rate
@@ -81,5 +81,5 @@ def test_families_stay_many_along_a_long_path():
         changes = rng.normal(size=1000)
         lineage.reweigh(changes - changes.mean())
         lineage.descend(np.sort(rng.integers(1000, size=1000)), 1000)
-    assert effective_count(lineage.families) > 30
+    assert 1 / concentration(lineage.families) > 30
     assert lineage.variance == pytest.approx(2000 * 1000, rel=0.1)

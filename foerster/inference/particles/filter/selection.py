@@ -1,4 +1,4 @@
-"""Resampling a filter's particles, and tracing their families for the errors and the verdict.
+"""Resampling a filter's particles inside its kernel, and noticing when it has lost its state.
 
 A filter loses its state when the data lead to where it has almost no particles. Then the same few
 families, those at the cloud's edge, win one weighting after another, and together the weightings
@@ -12,30 +12,18 @@ from foerster.engine.numeric import scalars
 from foerster.engine.numeric.scalars import log
 from foerster.engine.numeric.vectors import largest
 from foerster.inference.particles.filter.store import (
-    BASE,
-    ESS,
-    EXCESS,
-    FEWEST,
-    FIRST_LOSS,
     FIRST_VALUE,
-    LAST_LOSS,
-    LOSSES,
     NEWER,
-    NORM,
     OLDER,
-    RECOVERING,
-    TICK,
-    TOTAL,
-    VARIANCE,
     WEIGHT,
-    Swarm,
+    Store,
     Wiring,
     inherited,
     stored,
 )
+from foerster.inference.particles.lineage import FEW, variance_since
 from foerster.inference.particles.resampling import choose_ancestors
 
-FEW = 5  # effective particles, or families, from which no error can be estimated
 _ALLOWANCE = 8  # times a weighting's own variance, which a filter that forgets seldom exceeds
 # The most excess, over N^(2/3). Against Kalman's filter, errors begin to fail at about twice this
 # with 10,000 particles. With a few hundred, a healthy filter comes close to it.
@@ -81,45 +69,45 @@ def _remembers(n: int, labels: Pointer, x: Pointer) -> bool:
 
 
 @inner
-def watch(s: Swarm, wiring: Wiring) -> None:
+def check_weights(s: Store, wiring: Wiring) -> None:
     """Add the weightings that a resampling will end to the variance, and note a lost state."""
-    totals, most = s.totals, _MOST_EXCESS / s.least_families
-    is_lost = totals[ESS] < FEW
-    if totals[ESS] * _HEAVIEST * _HEAVIEST < 1:  # or else no particle can be so heavy
-        share = largest(s.size, stored(s, WEIGHT, 0)) / totals[TOTAL]
+    totals, most = s.totals[0], _MOST_EXCESS / s.least_families
+    is_lost = totals.ess < FEW
+    if totals.ess * _HEAVIEST * _HEAVIEST < 1:  # or else no particle can be so heavy
+        share = largest(s.size, stored(s, WEIGHT, 0)) / totals.total
         is_lost |= share > max(_HEAVIEST, most)
-    if totals[ESS] < s.least_ess:
-        crowding = _concentration(s.size, stored(s, OLDER, 0), stored(s, WEIGHT, 0), totals[TOTAL])
-        added = log((1 - min(totals[BASE], 0.95)) / (1 - min(crowding, 0.95)))
-        totals[VARIANCE] += added
-        totals[BASE] = crowding
+    if totals.ess < s.least_ess:
+        crowding = _concentration(s.size, stored(s, OLDER, 0), stored(s, WEIGHT, 0), totals.total)
+        added = variance_since(totals.base, crowding)
+        totals.variance += added
+        totals.base = crowding
         if not wiring.has_static:  # whose families are counted from the start instead
-            alone = 1 / totals[ESS] - 1 / s.size
-            excess = max(totals[EXCESS] + added - _ALLOWANCE * alone, 0.0)
+            alone = 1 / totals.ess - 1 / s.size
+            excess = max(totals.excess + added - _ALLOWANCE * alone, 0.0)
             is_lost |= excess > most
-            totals[EXCESS] = most / 2 if excess > most else excess  # a relapse shows sooner
+            totals.excess = most / 2 if excess > most else excess  # a relapse shows sooner
     if is_lost:
-        if not totals[RECOVERING]:
-            totals[LAST_LOSS] = totals[TICK] - 1
-            totals[FIRST_LOSS] = totals[FIRST_LOSS if totals[LOSSES] else LAST_LOSS]
-            totals[LOSSES] += 1
-        totals[RECOVERING] = CALM_STRETCHES
+        if not totals.recovering:
+            totals.last_loss = totals.tick - 1
+            totals.first_loss = totals.first_loss if totals.losses else totals.last_loss
+            totals.losses += 1
+        totals.recovering = CALM_STRETCHES
 
 
 @inner
-def choose(s: Swarm) -> None:
-    totals, ancestors = s.totals, pointer(s.ancestors)
+def choose_parents(s: Store) -> None:
+    totals, ancestors = s.totals[0], pointer(s.ancestors)
     choose_ancestors(
-        ancestors, s.size, stored(s, WEIGHT, 0), s.size, totals[TOTAL],
-        s.scheme, ~s.key0, s.key1, int(totals[TICK]), pointer(s.scratch),
+        ancestors, s.size, stored(s, WEIGHT, 0), s.size, totals.total,
+        s.scheme, ~s.key0, s.key1, int(totals.tick), pointer(s.scratch),
     )  # fmt: skip
     for i in range(s.size, len(s.sums) * s.lanes):  # the lanes that pad the last block
         ancestors[i] = ancestors[s.size - 1]
-    totals[NORM] = log(float(s.size))
+    totals.norm = log(float(s.size))
 
 
 @inner
-def inherit(s: Swarm, wiring: Wiring, block: int) -> None:
+def inherit(s: Store, wiring: Wiring, block: int) -> None:
     ancestors = at(pointer(s.ancestors), block * s.lanes)
     for k in range(len(wiring.live)):
         old, new = stored(s, wiring.live[k], 0), inherited(s, wiring.live[k], block * s.lanes)
@@ -128,7 +116,7 @@ def inherit(s: Swarm, wiring: Wiring, block: int) -> None:
 
 
 @inner
-def _has_forgotten(s: Swarm, wiring: Wiring) -> bool:
+def _has_forgotten(s: Store, wiring: Wiring) -> bool:
     for row in wiring.live:
         if row >= FIRST_VALUE and _remembers(s.size, inherited(s, NEWER, 0), inherited(s, row, 0)):
             return False
@@ -136,7 +124,7 @@ def _has_forgotten(s: Swarm, wiring: Wiring) -> bool:
 
 
 @inner
-def relabel(s: Swarm, wiring: Wiring) -> None:
+def relabel(s: Store, wiring: Wiring) -> None:
     """The newer families become the older ones, once they are few and the state has forgotten them.
 
     Until then, what happened before they were labelled still matters to the errors.
@@ -144,10 +132,10 @@ def relabel(s: Swarm, wiring: Wiring) -> None:
     older, newer = inherited(s, OLDER, 0), inherited(s, NEWER, 0)
     crowding = _equal_concentration(s.size, newer)
     if wiring.has_static:  # a static value never forgets its ancestor, so the labels must stay
-        s.totals[FEWEST] = min(s.totals[FEWEST], 1 / crowding)
+        s.totals[0].fewest = min(s.totals[0].fewest, 1 / crowding)
     elif crowding * s.least_families > 1 and _has_forgotten(s, wiring):
-        if s.totals[BASE] < min(_CALM * crowding, 1 / FEW):
-            s.totals[RECOVERING] = max(s.totals[RECOVERING] - 1, 0.0)
+        if s.totals[0].base < min(_CALM * crowding, 1 / FEW):
+            s.totals[0].recovering = max(s.totals[0].recovering - 1, 0.0)
         for i in range(len(s.sums) * s.lanes):
             older[i], newer[i] = newer[i], i
-    s.totals[BASE] = _equal_concentration(s.size, older)
+    s.totals[0].base = _equal_concentration(s.size, older)
