@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _standard_error(terms: np.ndarray, ddof: int = 0) -> float:
-    """Of a sum. As in ArviZ, `ddof` is 1 for an elpd and 0 for a difference."""
+    """The standard error of their sum. As in ArviZ, `ddof` is 1 for an elpd and 0 otherwise."""
     return math.sqrt(len(terms) * np.var(terms, ddof=ddof)) if len(terms) > ddof else math.nan
 
 
@@ -56,13 +56,9 @@ class Loo:
 
 
 def loo(post: Fit, sites: Iterable[str] | str | None = None, warn: bool = True) -> Loo:
-    """`post.loo`. It holds a few million terms at a time, however many observations there are."""
+    """PSIS-LOO of these sites, from a chunk of observations at a time, to bound its memory."""
     terms, efficiency = Pointwise(post, sites), post.efficiency()
-    longest_tail = int(3 * math.sqrt(len(terms.draws) / efficiency))
-    found = []
-    for chunk, known_fit in terms.chunks(longest_tail + 1):
-        elpd, fit, k = psis_loo(chunk.reshape(-1, *terms.size), efficiency)
-        found.append((elpd, fit if known_fit is None else known_fit, k))
+    found = [psis_loo(chunk.reshape(-1, *terms.size), efficiency) for chunk in terms.chunks()]
     if not found:
         raise ValueError("LOO needs at least one observation that is not masked.")
     left_out, fitted, pareto_k = map(np.concatenate, zip(*found))

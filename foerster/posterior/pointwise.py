@@ -19,12 +19,13 @@ from foerster.options import cores
 from foerster.posterior.fit import Fit, fitted_latents
 
 _CHUNK = 1 << 22  # numbers held at once
-_BATCH = 64  # draws at a time, where all rows are computed together
+_MOST_PASSES = 16  # over a recurrence, which each chunk has to compute from its start
+_MOST_WASTE = 4  # times the work of one pass, beyond which rows count as linked
 _PIECE = 1 << 18  # numbers that a thread computes at a time
 
 
 def map_draws(tape: Tape, rows: np.ndarray, key: tuple[int, int] = (0, 0)) -> np.ndarray:
-    """`tape.map`, in pieces that threads share and Ctrl-C can stop. The results are the same."""
+    """The results of `tape.map`, computed in pieces that threads share and Ctrl-C can stop."""
     require_memory(
         len(rows) * tape.output_size, f"{len(rows):,} draws of {tape.output_size:,} values"
     )
@@ -86,9 +87,9 @@ class Pointwise:
         terms = self.terms[name]
         return map_draws(lower(self.row, terms), self.draws).reshape(*self.size, *terms.shape)
 
-    def _pieces(self) -> list[Node]:
-        """Every observation in order, in nodes that compute as little else as they can."""
-        size, room = max(_CHUNK // len(self.draws), 1), 0
+    def _pieces(self, size: int) -> list[Node]:
+        """Nodes of `size` observations each, in order, that compute as little else as they can."""
+        room = 0
         pieces: list[list[Node]] = []
         for name, terms in self.terms.items():
             rows, left = Rows([terms]), np.flatnonzero(self.present[name])
@@ -102,42 +103,15 @@ class Pointwise:
                 room -= len(some)
         return list(map(graph.pack, pieces))
 
-    def chunks(self, lowest: int) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    def chunks(self) -> Iterator[np.ndarray]:
         """Arrays (observation, draw) that together hold every observation, in order.
 
-        Where rows cannot be computed apart, as along a recurrence, one pass over the draws keeps
-        only the `lowest` values of each. The others are replaced by the constant that preserves
-        Σ 1/p, which is all that PSIS reads of them, and log mean p comes as a second array.
+        Where rows cannot be computed apart, as along a recurrence, there are only so many chunks,
+        or the time would grow with the square of the data.
         """
-        pieces, everything = self._pieces(), graph.pack(list(self.terms.values()))
-        if lowest >= len(self.draws) / 2 or sum(map(_work, pieces)) <= 4 * _work(everything):
-            for piece in pieces:
-                yield map_draws(lower(self.row, piece), self.draws).T, None
-            return
-        kept = graph.constant(np.flatnonzero(np.concatenate(list(self.present.values()))))
-        tails, rest, total = _running_tails(
-            lower(self.row, graph.take(everything, kept)), self.draws, lowest
-        )
-        count, size = len(self.draws), pieces[0].size
-        for rows in (slice(start, start + size) for start in range(0, len(tails), size)):
-            filler = np.repeat(np.log(count - lowest) - rest[rows, None], count - lowest, axis=1)
-            yield np.hstack([tails[rows], filler]), total[rows] - np.log(count)
-
-
-def _running_tails(tape: Tape, draws: np.ndarray, lowest: int) -> tuple[np.ndarray, ...]:
-    """For each output log p: its `lowest` values, log Σ 1/p over the others, and log Σ p."""
-    from scipy.special import logsumexp
-
-    require_memory(tape.output_size * (lowest + _BATCH), "LOO")
-    tails = np.full((tape.output_size, lowest), np.inf)
-    rest, total = np.full((2, tape.output_size), -np.inf)
-    step = max(_PIECE // lowest, 1)
-    for first in range(0, len(draws), _BATCH):
-        found = map_draws(tape, draws[first : first + _BATCH]).T
-        for rows in (slice(start, start + step) for start in range(0, len(tails), step)):
-            merged = np.hstack([tails[rows], found[rows]])
-            merged.partition(lowest)
-            tails[rows] = merged[:, :lowest]
-            rest[rows] = np.logaddexp(rest[rows], logsumexp(-merged[:, lowest:], axis=1))
-            total[rows] = np.logaddexp(total[rows], logsumexp(found[rows], axis=1))
-    return tails, rest, total
+        pieces = self._pieces(max(_CHUNK // len(self.draws), 1))
+        everything = graph.pack(list(self.terms.values()))
+        if len(pieces) > _MOST_PASSES and sum(map(_work, pieces)) > _MOST_WASTE * _work(everything):
+            pieces = self._pieces(-(-everything.size // _MOST_PASSES))
+        for piece in pieces:
+            yield map_draws(lower(self.row, piece), self.draws).T

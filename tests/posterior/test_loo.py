@@ -68,18 +68,18 @@ def test_several_sites_and_masks_give_the_terms_of_one_site(monkeypatch):
         split.loo("mu")
 
 
-def test_running_tails_along_a_recurrence_give_the_same_terms(monkeypatch):
+def test_a_recurrence_takes_a_bounded_number_of_passes(monkeypatch):
     post = fit(smoothing(Y))
     direct, mean = post.loo(), 0 * post["rate"]
     for y in Y[:-1]:
         mean = mean + post["rate"] * (y - mean)
     np.testing.assert_allclose(post.log_likelihood()["y"][..., -1], stats.norm.logpdf(Y[-1], mean))
-    monkeypatch.setattr(pointwise, "_CHUNK", 2 * 800)
-    assert next(pointwise.Pointwise(post).chunks(100))[1] is not None
-    running = post.loo()
-    np.testing.assert_allclose(running.pointwise, direct.pointwise)
-    np.testing.assert_allclose(running.pareto_k, direct.pareto_k)
-    assert running.p_loo == pytest.approx(direct.p_loo)
+    monkeypatch.setattr(pointwise, "_CHUNK", 800)
+    assert 1 < len(list(pointwise.Pointwise(post).chunks())) <= 16 < len(Y)
+    chunked = post.loo()
+    np.testing.assert_allclose(chunked.pointwise, direct.pointwise)
+    np.testing.assert_allclose(chunked.pareto_k, direct.pareto_k)
+    assert chunked.p_loo == pytest.approx(direct.p_loo)
 
 
 def test_many_rows_take_linear_work_and_bounded_memory():
@@ -93,7 +93,7 @@ def test_many_rows_take_linear_work_and_bounded_memory():
     model = regression(rng.integers(3, size=n), rng.normal(size=(n, 2)), rng.normal(size=n))
     post = fit(model)
     terms = pointwise.Pointwise(post)
-    assert sum(map(pointwise._work, terms._pieces())) < 1.5 * pointwise._work(terms.terms["y"])
+    assert sum(map(pointwise._work, terms._pieces(5000))) < 1.5 * pointwise._work(terms.terms["y"])
     tracemalloc.start()
     found = post.loo()
     peak = tracemalloc.get_traced_memory()[1]
