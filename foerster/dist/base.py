@@ -13,16 +13,22 @@ import numpy as np
 
 from foerster.dist.supports import Support, in_full, real
 from foerster.engine import graph
+from foerster.engine.array.functions import broadcast_to
 from foerster.engine.array.traced import Array, as_array, as_shape, plain, tracer, tracing
+from foerster.engine.array.ufuncs import elementwise, gate, where
+from foerster.engine.compile.tape import lower, value
+from foerster.engine.graph import Node, Shape
 from foerster.engine.graph.bounds import Range
 from foerster.engine.graph.complements import shortfall
-from foerster.engine.array.functions import broadcast_to
-from foerster.engine.graph import Node, Shape
 from foerster.engine.numeric.random import stream_key
-from foerster.engine.compile.tape import lower, value
-from foerster.engine.array.ufuncs import elementwise, gate, where
 
 TINY, HUGE = 2.2250738585072014e-308, 1e300
+
+
+def first_index(wrong: np.ndarray) -> tuple[tuple[int, ...], str]:
+    """The index of the first true element, and the words that point to it in a message."""
+    place = tuple(int(i) for i in np.argwhere(wrong)[0])
+    return place, f" at index {place[0] if len(place) == 1 else place}" if place else ""
 
 
 class Requirement(NamedTuple):
@@ -38,7 +44,7 @@ class Requirement(NamedTuple):
         stacked = lift(verdicts.node)
         if not stacked.known or value(stacked).all():
             return
-        place = tuple(int(i) for i in np.argwhere(value(stacked) == 0)[0])
+        place, at = first_index(value(stacked) == 0)
 
         def there(x: Any, event: Shape = ()) -> Any:
             node = lift(graph.broadcast_to(as_array(x).node, verdicts.shape + event))
@@ -47,7 +53,6 @@ class Requirement(NamedTuple):
         event = self.value.shape[self.value.ndim - self.support.event_ndim :]
         found = there(self.value, event)
         shown = np.array2string(found, threshold=12) if event else in_full(found)
-        at = f" at index {place[0] if len(place) == 1 else place}" if place else ""
         wanted = self.support.describe(*map(there, self.support.limits()))
         raise ValueError(f"{self.subject} must be {wanted}, but is {shown}{at}.")
 
@@ -120,7 +125,7 @@ class Distribution:
     """
 
     parameters: dict[str, Support] = {}
-    support: Any = real
+    support: Support = real
     event_shape: Shape = ()
     alternatives: tuple[str, ...] = ()  # parameters of which exactly one is given
 

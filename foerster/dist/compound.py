@@ -22,17 +22,18 @@ from foerster.dist.supports import (
 )
 from foerster.dist.vectors import Increasing, simplex
 from foerster.engine.array.traced import Array, as_array
-from foerster.engine.graph.bounds import Range
-from foerster.engine.graph import Node, Shape
-from foerster.engine.compile.tape import value
 from foerster.engine.array.ufuncs import elementwise, where
+from foerster.engine.compile.tape import value
+from foerster.engine.graph import Node, Shape
+from foerster.engine.graph.bounds import Range
 
 
-def _of_numbers(owner: Distribution, d: Any) -> Any:
+def _interval_of(owner: Distribution, d: object) -> Interval:
+    """The support of the distribution that `owner` is built on, which must be of numbers."""
     if not isinstance(d, Distribution) or not isinstance(d.support, Interval):
         title = type(owner).__name__
         raise TypeError(f"{title} needs a distribution of single numbers as `dist`, not {d!r}.")
-    return d
+    return d.support
 
 
 def _extreme(op: str, a: Any, b: Any) -> Any:
@@ -54,9 +55,10 @@ class _Limited(Distribution):
     """`dist` between two limits, which may be arrays, infinite, or depend on latents."""
 
     parameters = {"lower": extended_real, "upper": extended_real}
+    support: Interval
 
     def __init__(self, dist: Distribution, lower: Any = None, upper: Any = None) -> None:
-        self.dist, inner = _of_numbers(self, dist), dist.support
+        self.dist, inner = dist, _interval_of(self, dist)
         if inner.atoms:
             raise TypeError(f"{dist!r} has point masses. Truncate or censor what is inside it.")
         lower = as_array(-math.inf if lower is None else lower)
@@ -66,6 +68,7 @@ class _Limited(Distribution):
             _extreme("maximum", inner.low, ends[0]),
             _extreme("minimum", inner.high, ends[1]),
         )
+        self._is_closed = inner.closed
         atoms = isinstance(self, Censored) and not inner.discrete
         self.support = Interval(low, high, discrete=inner.discrete, atoms=atoms)
         super().__init__(lower, upper)
@@ -85,7 +88,7 @@ class _Limited(Distribution):
         yield from self.dist.outcome_requirements(x)
 
     def _inner_density(self, x: Any) -> Any:
-        return self.dist.log_density(x) if self.dist.support.closed else self.dist.log_at(x)
+        return self.dist.log_density(x) if self._is_closed else self.dist.log_at(x)
 
     def _before(self, x: Any) -> Any:
         """The point whose CDF is P(X < x)."""
@@ -144,8 +147,8 @@ class Truncated(_Limited):
 class Censored(_Limited):
     """`dist`, with values below `lower` recorded as `lower` and those above `upper` as `upper`.
 
-    An outcome at a limit, or within rounding of it, counts with the probability of the whole tail. For survival times, let
-    `upper` be the time itself where it is censored and infinite elsewhere.
+    An outcome at a limit, or within rounding of it, counts with the probability of the whole tail.
+    For survival times, let `upper` be the time itself where it is censored and infinite elsewhere.
     """
 
     def log_density(self, x: Any) -> Any:
@@ -204,7 +207,7 @@ class Mixture(Distribution):
         parts = _members(comp_dists, count) if isinstance(comp_dists, Distribution) else [*listed]
         if len(parts) != count:
             raise ValueError(f"Mixture has {count} weights and {len(parts)} components.")
-        supports = [d.support for d in parts]
+        supports: list[Any] = [d.support for d in parts]
         kinds = {(d.support.describe(), d.event_shape) for d in parts}
         if len(kinds) > 1 or any(s.atoms for s in supports):
             raise TypeError(
@@ -247,8 +250,8 @@ class ZeroInflated(Distribution):
     parameters = {"psi": unit_interval}
 
     def __init__(self, psi: Any, dist: Distribution) -> None:
-        self.dist, discrete = _of_numbers(self, dist), dist.support.discrete
-        self.support = _hull([dist.support, Interval(0.0, 0.0)], atoms=not discrete)
+        self.dist, inner = dist, _interval_of(self, dist)
+        self.support = _hull([inner, Interval(0.0, 0.0)], atoms=not inner.discrete)
         super().__init__(psi)
 
     def log_density(self, x: Any) -> Any:
@@ -292,7 +295,7 @@ class Ordered(Distribution):
     """
 
     def __init__(self, dist: Distribution, size: Any = None) -> None:
-        self.dist, inner = _of_numbers(self, dist), dist.support
+        self.dist, inner = dist, _interval_of(self, dist)
         if inner.discrete or inner.atoms or not all(map(_same_along_last_axis, inner.limits())):
             raise ValueError("Ordered needs a continuous distribution, with one range throughout.")
         own = tuple(n for n in dist.batch_shape[-1:] if n != 1)

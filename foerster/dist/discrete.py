@@ -26,10 +26,10 @@ from foerster.dist.saddle_point import (
 from foerster.dist.supports import Interval, counts, nonnegative, positive, real, unit_interval
 from foerster.dist.vectors import ordered, real_vector, simplex
 from foerster.engine import graph
-from foerster.engine.array.traced import FUNCTIONS, Array, as_array
 from foerster.engine.array.functions import concatenate, logsumexp
-from foerster.engine.graph import Shape
+from foerster.engine.array.traced import FUNCTIONS, Array, as_array
 from foerster.engine.array.ufuncs import elementwise, gate, softplus
+from foerster.engine.graph import Shape
 
 _LOG_PROBABILITY, _WHOLE = Interval(high=0.0), Interval(discrete=True)
 _LOG_ROUNDING, _LOG_UNDERFLOW = -32.0, -700.0  # where 1 - p, and any number, has few digits left
@@ -235,6 +235,7 @@ class Categorical(Distribution):
 
     parameters = {"p": simplex, "logit": real_vector}
     alternatives = ("p", "logit")
+    support: Interval
 
     def __init__(self, p: Any = None, *, logit: Any = None) -> None:
         super().__init__(p, logit)
@@ -272,6 +273,7 @@ class OrderedLogistic(Distribution):
     """How many of the increasing `cutpoints` lie below Logistic(eta, 1): one of 0, …, K."""
 
     parameters = {"eta": real, "cutpoints": ordered}
+    support: Interval
 
     def __init__(self, eta: Any, cutpoints: Any) -> None:
         super().__init__(eta, cutpoints)

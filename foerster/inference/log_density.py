@@ -16,6 +16,7 @@ from foerster.engine import graph
 from foerster.engine.compile.tape import lower
 from foerster.engine.vm.machine import Machine, Tape
 from foerster.inference.mcmc.starts import Starts
+from foerster.model.blocks.block import Block
 from foerster.model.checks import trace_to_fit
 from foerster.model.interpret import Interpreter, Record, fixed, interpret, observed, parts
 from foerster.model.joint import Joint, latent_row
@@ -181,7 +182,7 @@ def _rows(latents: list[Site], values: Mapping[str, ArrayLike]) -> np.ndarray:
     return np.concatenate(list(pieces.values()), axis=-1)
 
 
-def log_density(model: object, *, jacobian: bool = True) -> LogDensity:
+def log_density(model: Model | Block, *, jacobian: bool = True) -> LogDensity:
     """The model's log density and its gradient, as functions of one unconstrained vector θ.
 
     The value is the log prior plus the log likelihood, with all their constants. With `jacobian`

@@ -139,7 +139,7 @@ def _score(site: Site, at: Interpreter, x: Array | None = None, *, rounded: bool
     if rounded and isinstance(p := vars(d).get("p"), Array) and not d.support.event_ndim:
         with suppress(ValueError):  # unless there is one p for each outcome, it is no such chance
             high = np.broadcast_to(p > 0.5, record["log_density"].shape)
-            hidden = score(d.map(lambda y: np.minimum(y, 1.0) if y is p else y))
+            hidden = score(d.map(lambda y: as_array(np.minimum(y, 1.0)) if y is p else y))
             record["log_density"] = where(high, hidden["log_density"], record["log_density"])
     return record
 

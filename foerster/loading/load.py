@@ -12,9 +12,10 @@ from foerster.inference.particles.smc.method import SMC
 from foerster.inference.particles.smc.paths import Batches, Tempering
 from foerster.inference.stream import Stream, resume, witness
 from foerster.loading import format1
+from foerster.model.blocks.block import Block
 from foerster.model.fingerprint import Fingerprint, differences
 from foerster.model.series import Series
-from foerster.model.trace import Trace, as_model
+from foerster.model.trace import Model, Trace, as_model
 from foerster.posterior.carried import renaming
 from foerster.posterior.filtered import FilterPosterior
 from foerster.posterior.particles import ParticlePosterior
@@ -89,7 +90,7 @@ def _posterior(saved: Record, model: object) -> Posterior:
     return post
 
 
-def load(path: FilePath, model: Any = None) -> Any:
+def load(path: FilePath, model: Model | Block | None = None) -> Any:
     """The posterior or the stream that was saved at `path`.
 
     The file holds draws, labels and statistics, and no code. To predict, extend or push, pass the

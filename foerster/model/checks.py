@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
-from foerster.dist.base import Requirement
+from foerster.dist.base import Requirement, first_index
 from foerster.dist.supports import extended_real
 from foerster.engine import graph
-from foerster.engine.array.traced import Array
+from foerster.engine.array.traced import Array, as_array
 from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node, rewrite
 from foerster.model.trace import Lift, Model, Site, Trace, data_behind
@@ -23,31 +22,26 @@ _HOW_TO_SKIP = (
 )
 
 
-def _place(wrong: np.ndarray) -> tuple[tuple[int, ...], str]:
-    place = tuple(int(i) for i in np.argwhere(wrong)[0])
-    return place, f" at index {place[0] if len(place) == 1 else place}" if place else ""
-
-
 def _is_finite(x: np.ndarray) -> bool:
-    """Without an array of verdicts as large as the data."""
+    """Whether all of x is finite. Its extremes tell, without another array of its size."""
     return not x.size or (math.isfinite(x.min()) and math.isfinite(x.max()))
 
 
 def _refuse(site: Site, node: Node, wrong: np.ndarray, role: str) -> None:
-    """Name the argument that holds the gap, or else the values computed from the arguments."""
+    """Raise an error that names the argument with the gap, or else the computed values."""
     leaves = data_behind(node)
     for leaf in leaves:
         gaps, mask = ~np.isfinite(value(leaf)), leaf.attr.mask
         if role == "outcome" and mask is not None:
             gaps &= ~mask
         if gaps.any():
-            place, at = _place(
+            place, at = first_index(
                 gaps & wrong if gaps.shape == wrong.shape and (gaps & wrong).any() else gaps
             )
             what = "masked" if mask is not None and mask[place] else value(leaf)[place]
             what = "NaN (missing)" if what != what else what
             raise ValueError(f"Site {site.name!r}: {leaf.attr.name} is {what}{at}. {_HOW_TO_SKIP}")
-    place, at = _place(wrong)
+    place, at = first_index(wrong)
     origin = f" computed from {', '.join(leaf.attr.name for leaf in leaves)}" if leaves else ""
     raise ValueError(
         f"Site {site.name!r}: the {role}{origin} is {value(node)[place]}{at}. {_HOW_TO_SKIP}"
@@ -124,14 +118,16 @@ def _check_comparisons(trace: Trace, site: Site, roots: list[Node]) -> None:
             names = [leaf.attr.name for leaf in leaves if np.isnan(value(leaf)).any()]
             if names and not any(map(_looks_for_gaps, graph.order(roots))):
                 raise ValueError(
-                    f"Site {site.name!r}: {names[0]} is NaN or masked{_place(gaps)[1]}, where it "
-                    "is compared with a number. Drop that row, or deal with it by np.isnan."
+                    f"Site {site.name!r}: {names[0]} is NaN or masked{first_index(gaps)[1]}, "
+                    "where it is compared with a number. Drop that row, or deal with it by "
+                    "np.isnan."
                 )
 
 
 def check_site(trace: Trace, site: Site, lift: Lift) -> None:
-    needs = list(site.dist.requirements()) if site.dist is not None else []
-    missing, skip = None, False
+    """Refuse the data of a site that hold gaps or break its requirements, and note masked rows."""
+    needs = list(site.dist.requirements())
+    missing = None
     if site.role == "factor" and site.value is not None:
         check_predictors(trace, site, [site.value], lift)
     elif site.value is not None:
@@ -149,8 +145,7 @@ def check_site(trace: Trace, site: Site, lift: Lift) -> None:
         needs.append(Requirement("init", site.init, site.dist.support))
     for subject, array, support in needs:
         if (array.node.known or site.steps) and not support.surely_contains(array, trace.ranges):
-            if site.has_gaps:
-                skip = is_missing(array, support.event_ndim)
+            skip = site.has_gaps and is_missing(array, support.event_ndim)
             Requirement(f"Site {site.name!r}: {subject}", array, support).enforce(lift, skip)
 
 
@@ -178,5 +173,7 @@ def trace_to_fit(model: Model) -> Trace:
     return trace
 
 
-def is_missing(x: Any, event_ndim: int) -> Any:
-    return np.isnan(x).any(tuple(range(-event_ndim, 0))) if event_ndim else np.isnan(x)
+def is_missing(x: Array, event_ndim: int) -> Array:
+    """Whether each value, which spans the last `event_ndim` axes, holds a NaN."""
+    gaps = as_array(np.isnan(x))
+    return gaps.any(tuple(range(-event_ndim, 0))) if event_ndim else gaps

@@ -48,7 +48,7 @@ def _width(count: int) -> int:
 
 @lru_cache(maxsize=16)
 def _weights(width: int) -> np.ndarray:
-    """Their signs are mixed, so that even errors of one sign add up only as √width."""
+    """Weights of mixed sign for a block, so that errors of one sign add up only as √width."""
     centred = scattered(width) - 0.5
     return np.sign(centred) + 2 * centred
 
@@ -123,7 +123,7 @@ def _typical(sizes: np.ndarray) -> float:
 
 
 def summarise(raw: np.ndarray) -> dict[str, Any]:
-    """What `other_data` needs to know of an array."""
+    """An array's block sums or, if nothing in it can have been rounded, its hash."""
     numbers = as_numbers(raw)
     return _sketch(numbers) if has_fractions(numbers) else {"digest": digest(raw)}  # type: ignore[arg-type]
 
@@ -232,7 +232,7 @@ def _with_noise(outputs: list[Node], data_moved: bool) -> list[Node]:
 def _allowances(
     formulas: Formulas, points: np.ndarray, found: dict[str, np.ndarray], data_moved: bool = False
 ) -> dict[str, np.ndarray]:
-    """For each block sum, in which a number counts by the slope of arcsinh."""
+    """How far rounding may move each block sum. A number counts by the slope of its arcsinh."""
     return {
         key: allowance(_block_sums(np.nan_to_num(moves / np.hypot(1, found[key]))))
         for key, moves in formulas.errors(points, data_moved).items()
@@ -240,7 +240,7 @@ def _allowances(
 
 
 def _reading(numbers: np.ndarray) -> dict[str, Any]:
-    """A number that overflowed is left out, so that a later release may get it right."""
+    """A formula's block sums, without what overflowed, which a later release may get right."""
     is_finite = np.isfinite(numbers)
     if is_finite.all():
         return {"sums": _block_sums(numbers).tolist()}
@@ -290,9 +290,10 @@ def _points(trace: Trace, draws: np.ndarray | None) -> tuple[list[str], np.ndarr
 
 
 def fingerprint(trace: Trace, draws: np.ndarray | None = None) -> Fingerprint:
-    """What `differences` needs. `draws` are rows of latents at which the model surely runs.
+    """A record of the trace's sites, data and formulas, for `differences`.
 
-    It records each formula's rounding error, which a more accurate release could not find out.
+    `draws` are rows of latents at which the model surely runs. The record includes each formula's
+    rounding error, which a more accurate release could not find out.
     """
     latents, points = _points(trace, draws)
     formulas = Formulas(trace, latents)

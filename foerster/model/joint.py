@@ -185,8 +185,7 @@ class Joint:
         for site, record in self.records.items():
             terms = lower(self.theta, record["log_density"]).map(thetas)
             where = f"site {site.name!r}"
-            d = self.at(site.dist) if site.dist is not None and not site.steps else None
-            for subject, x, support in d.requirements() if d else ():
+            for subject, x, support in () if site.steps else self.at(site.dist).requirements():
                 valid = lower(self.theta, support.contains(x).node).map(thetas)
                 faults.append(
                     (1 - valid.all(1).mean(), f"a parameter is invalid at {where}: {subject}")

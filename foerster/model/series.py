@@ -31,9 +31,8 @@ def reads(items: Iterable[Site | Scan]) -> list[Node]:
         if isinstance(item, Scan):
             found += [*item.starts.values(), *item.rows.values(), *step_reads(item)]
             continue
-        for d in (item.dist, item.proposal):
-            if d is not None:
-                d.map(note)
+        for d in filter(None, (item.dist, item.proposal)):
+            d.map(note)
         if item.value is not None:
             note(item.value)
     return found

@@ -17,17 +17,17 @@ from foerster.model.checks import check_site
 from foerster.model.data import bind
 from foerster.model.groups import Groups
 from foerster.model.labels import Labels
-from foerster.model.trace import Site, Trace, current, site_name
+from foerster.model.trace import Name, Site, Trace, current, site_name
 
 
-def record(trace: Trace, site: Site) -> Any:
+def record(trace: Trace, site: Site) -> Array:
     """Add a site to the trace, check its data, and give the model its value."""
     trace.add(site)
     trace.check(partial(check_site, trace, site))
     return site.result.copy()
 
 
-def _own_shape(name: str, d: Any) -> Shape:
+def _own_shape(name: str, d: Distribution) -> Shape:
     if not isinstance(d, Distribution):
         raise TypeError(f"Site {name!r} needs a distribution such as dist.Normal(0, 1), not {d!r}.")
     try:
@@ -45,8 +45,9 @@ def _require_fit(name: str, own: Shape, shape: Shape, event: Shape, what: str) -
         )
 
 
-def _axes_of_parameters(d: Distribution, shape: Shape) -> list[Any]:
-    axes: list[Any] = [None] * len(shape)
+def _axes_of_parameters(d: Distribution, shape: Shape) -> list[Groups | None]:
+    """The groups along each axis of a site, as its parameters have them."""
+    axes: list[Groups | None] = [None] * len(shape)
     for _, x, support in d.requirements():
         start = len(shape) - len(d.event_shape) - (x.ndim - support.event_ndim)
         for axis, groups in enumerate((x.axes or ())[: x.ndim - support.event_ndim], start):
@@ -55,14 +56,14 @@ def _axes_of_parameters(d: Distribution, shape: Shape) -> list[Any]:
     return axes
 
 
-def _sized(name: str, d: Any, shape: Shape, what: str) -> Any:
+def _sized(name: str, d: Distribution, shape: Shape, what: str) -> Distribution:
     """The distribution for a site of this shape, from which some take their length."""
     d = d.sized(shape) if isinstance(d, Distribution) else d
     _require_fit(name, _own_shape(name, d), shape, d.event_shape, what)
     return d
 
 
-def _blank(name: str, d: Any, shape: Any, what: str) -> tuple[Any, Array]:
+def _blank(name: str, d: Distribution, shape: Any, what: str) -> tuple[Distribution, Array]:
     """The distribution, and a placeholder for a value of it with labelled axes."""
     own = _own_shape(name, d)
     sizes = own if shape is None else shape if isinstance(shape, (tuple, list)) else (shape,)
@@ -88,7 +89,14 @@ def _blank(name: str, d: Any, shape: Any, what: str) -> tuple[Any, Array]:
     return d, Array(node, "i" if d.support.discrete else "f").like(node, tuple(axes))
 
 
-def sample(name: Any, d: Any, shape: Any = None, *, init: Any = None, proposal: Any = None) -> Any:
+def sample(
+    name: Name,
+    d: Distribution,
+    shape: Any = None,
+    *,
+    init: object = None,
+    proposal: Distribution | None = None,
+) -> Any:
     """A latent with prior `d`.
 
     `shape` is a number, the result of `fo.groups`, or a tuple of these; by default it is the
@@ -105,7 +113,7 @@ def sample(name: Any, d: Any, shape: Any = None, *, init: Any = None, proposal: 
     return record(trace, Site(name, "latent", result, d, init=init, proposal=proposal))
 
 
-def _outcome(name: str, d: Any, given: Any) -> Any:
+def _outcome(name: str, d: Distribution, given: object) -> object:
     """An ordered categorical as the classes 0, 1, … of `d`, and anything else as it is."""
     if not (isinstance(given, Labels) and isinstance(d, (Categorical, OrderedLogistic))):
         return given
@@ -121,7 +129,7 @@ def _outcome(name: str, d: Any, given: Any) -> Any:
     return given
 
 
-def observe(name: Any, d: Any, value: Any = None, *, shape: Any = None) -> Any:
+def observe(name: Name, d: Distribution, value: Any = None, *, shape: Any = None) -> Any:
     """Data that follow `d`. It returns the value, observed or simulated.
 
     A masked array skips its missing outcomes. `None` is for simulation and prediction; the outcome
@@ -145,7 +153,7 @@ def observe(name: Any, d: Any, value: Any = None, *, shape: Any = None) -> Any:
     return record(trace, Site(name, "observed", value.like(node, value.axes), d, value))
 
 
-def factor(name: Any, log_density: Any) -> None:
+def factor(name: Name, log_density: object) -> None:
     """Add a term, or an array of terms, to the log density. It counts as likelihood."""
     terms = as_array(log_density).copy()
     record(current("fo.factor"), Site(site_name(name), "factor", terms, value=terms))

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
 
 from foerster.dist.base import Distribution
+from foerster.dist.continuous import Flat
 from foerster.engine import graph
 from foerster.engine.array.traced import (
     Array,
@@ -29,7 +32,19 @@ from foerster.model.table import map_leaves, unshared
 
 MAX_SITES = 100_000
 _COPIES_PER_OPERATION = 64  # elements, which take about the memory of one traced operation
+Name = str | tuple[Hashable, ...]  # of a site: ("v", 3) is "v[3]"
 Lift = Callable[[Node], Node]
+
+
+class Levels(Protocol):
+    """The labels along an axis. `fo.groups` makes them, and says what each field holds."""
+
+    name: str
+    levels: list[Hashable]
+    fitted_places: np.ndarray
+
+    @property
+    def unseen(self) -> list[Hashable]: ...
 
 
 @dataclass(eq=False)
@@ -42,7 +57,7 @@ class Site:
     name: str
     role: str
     result: Array
-    dist: Any = None
+    dist: Distribution = field(default_factory=Flat)  # a factor has only its terms
     value: Array | None = None  # an outcome's data, or a factor's terms
     init: Array | None = None
     proposal: Distribution | None = None
@@ -55,7 +70,7 @@ class Site:
         return self.steps + self.result.shape
 
     @property
-    def axes(self) -> tuple[Any, ...]:
+    def axes(self) -> tuple[Levels | None, ...]:
         return (None,) * len(self.steps) + (self.result.axes or (None,) * self.result.ndim)
 
 
@@ -121,7 +136,8 @@ class Trace:
                 )
             item.steps = tuple(scan.length for scan in self.open_scans)
             # The model may go on to write to the arrays that it passed.
-            item.dist, item.proposal = (d and d.map(Array.copy) for d in (item.dist, item.proposal))
+            item.dist = item.dist.map(Array.copy)
+            item.proposal = item.proposal and item.proposal.map(Array.copy)
             self.sites[item.name] = item
         (self.open_scans[-1] if self.open_scans else self).items.append(item)
 

@@ -11,10 +11,9 @@ import numpy as np
 
 from foerster.engine import graph
 from foerster.engine.graph import Node, Shape
-from foerster.model.trace import Trace, site_name
+from foerster.model.trace import Levels, Name, Trace, site_name
 from foerster.posterior import diagnostics
 
-Name = str | tuple[Hashable, ...]  # a site's name, in which ("v", 3) is "v[3]"
 Names = Name | Iterable[Name] | None
 Axis = tuple[str, list[Hashable]] | None
 
@@ -34,6 +33,11 @@ class Variable(NamedTuple):
     @property
     def columns(self) -> slice:
         return slice(self.start, self.start + math.prod(self.shape))
+
+
+def axes_of(groups: Iterable[Levels | None]) -> tuple[Axis, ...]:
+    """The name and the labels of each axis that has any."""
+    return tuple(None if g is None else (g.name, g.levels) for g in groups)
 
 
 class Fit:

@@ -16,7 +16,7 @@ import numpy as np
 
 from foerster.engine.array.traced import Array
 from foerster.model.trace import Model, Trace
-from foerster.posterior.fit import Fit, Names, Variable, derive
+from foerster.posterior.fit import Fit, Names, Variable, axes_of, derive
 from foerster.posterior.loo import Loo, loo
 from foerster.posterior.pointwise import Pointwise
 from foerster.posterior.verdict import Verdict, judge_chains
@@ -39,9 +39,7 @@ def layout_of(values: dict[str, Array], trace: Trace) -> dict[str, Variable]:
         role = (
             "returned" if site is None else "discrete" if site.dist.support.discrete else "latent"
         )
-        groups = x.axes or (None,) * x.ndim
-        axes = tuple(None if g is None else (g.name, g.levels) for g in groups)
-        layout[name] = Variable(start, x.shape, axes, role)
+        layout[name] = Variable(start, x.shape, axes_of(x.axes or (None,) * x.ndim), role)
         start += x.size
     return layout
 

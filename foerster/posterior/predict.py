@@ -6,7 +6,6 @@ import itertools
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +29,7 @@ from foerster.model.rows.new_rows import NewRows, filled
 from foerster.model.rows.reach import is_summary, reach
 from foerster.model.rows.relation import new_rows, own_rows
 from foerster.model.series import reads
-from foerster.model.trace import Scan, Site, Trace, as_model, site_name
+from foerster.model.trace import Levels, Model, Name, Scan, Site, Trace, as_model, site_name
 from foerster.options import choose_seed, require_count
 from foerster.posterior.fit import Fit, fitted_latents
 from foerster.posterior.pointwise import map_draws
@@ -44,9 +43,9 @@ class Draws(dict[str, np.ndarray]):
 
     seed: int
     _draw_axes: int
-    _labels: dict[str, tuple[Any, ...]]
+    _labels: dict[str, tuple[Levels | None, ...]]
 
-    def __missing__(self, name: Any) -> np.ndarray:
+    def __missing__(self, name: Name) -> np.ndarray:
         if (name := site_name(name)) in self:
             return self[name]
         if family := [x for other, x in self.items() if other.startswith(f"{name}[")]:
@@ -145,7 +144,7 @@ def _labelled(nodes: Mapping[Site, Node]) -> dict[str, Array]:
     return {site.name: Array(node, "f", site.axes) for site, node in nodes.items()}
 
 
-def simulate(model: Any, draws: int = 1000, *, seed: int | None = None) -> Draws:
+def simulate(model: Model, draws: int = 1000, *, seed: int | None = None) -> Draws:
     """Draws from the prior of every latent, outcome and returned value, each (draw, *shape).
 
     An outcome has the shape of its data or, if those are `None`, of its distribution.
@@ -160,7 +159,7 @@ def simulate(model: Any, draws: int = 1000, *, seed: int | None = None) -> Draws
     return simulation.run(row, np.empty((draws, 0)), choose_seed(seed), "simulate")
 
 
-def predict(post: Fit, model: Any, rows: str | None, seed: int | None) -> Draws:
+def predict(post: Fit, model: Model | None, rows: str | None, seed: int | None) -> Draws:
     """`post.predict`."""
     fitted = post.fitted("predict")
     row, latents = fitted_latents(post, fitted)

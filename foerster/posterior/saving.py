@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Sequence
+from itertools import chain, repeat
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from foerster.model.fingerprint import fingerprint
 from foerster.model.series import Series
 from foerster.posterior.carried import signatures
-from foerster.posterior.fit import Fit, holds_all_latents, variables_of
+from foerster.posterior.fit import Axis, Fit, axes_of, holds_all_latents, variables_of
 from foerster.posterior.pointwise import Pointwise
 from foerster.storage.netcdf import FilePath, Labelled, Names, from_extra, write
 from foerster.storage.options import described
@@ -27,9 +29,10 @@ class _Names(Names):
         super().__init__(_DRAW_AXES)
         self.labels: dict[str, np.ndarray] = {}
 
-    def axes(self, owner: str, shape: tuple[int, ...], axes: Any = None) -> list[str]:
+    def axes(self, owner: str, shape: tuple[int, ...], axes: Sequence[Axis]) -> list[str]:
+        """The names of a variable's axes. Those beyond `axes`, or None there, are numbered."""
         names: list[str] = []
-        for place, (length, axis) in enumerate(zip(shape, axes or [None] * len(shape))):
+        for place, (length, axis) in enumerate(zip(shape, chain(axes, repeat(None)))):
             wanted, labels = axis or (f"{owner}_dim_{place}", range(length))
             name = self(wanted, "axis", tuple(labels))
             names.append(self(wanted, "axis", tuple(labels), place) if name in names else name)
@@ -55,17 +58,14 @@ def groups_of(
         for name, terms in found.terms.items():
             site, present = post.trace.sites[name], found.present[name]
             shape, rows = terms.shape, Ellipsis
-            axes = [g and (g.name, g.levels) for g in site.axes] if name in found.outcomes else None
+            axes = axes_of(site.axes) if name in found.outcomes else ()
             if not present.all():  # ArviZ has no masks, so these are labelled by flat position
                 shape, rows = (int(present.sum()),), present.reshape(shape)  # type: ignore[assignment]
-                axes = [(f"{name}_dim_0", np.flatnonzero(present).tolist())]
+                axes = ((f"{name}_dim_0", list[Hashable](np.flatnonzero(present).tolist())),)
             if name in found.outcomes:
                 outcomes = found.outcomes[name].reshape(shape + site.dist.event_shape)
-                axes = (axes or []) + [None] * outcomes.ndim
-                groups["observed_data"][names(name)] = (
-                    names.axes(name, outcomes.shape, axes),
-                    outcomes,
-                )
+                dims = names.axes(name, outcomes.shape, axes)
+                groups["observed_data"][names(name)] = dims, outcomes
             if log_likelihood:
                 dims = [*_DRAW_AXES, *names.axes(name, shape, axes)]
                 groups["log_likelihood"][names(name)] = dims, found.of(name)[:, :, rows]

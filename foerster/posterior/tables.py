@@ -49,7 +49,7 @@ class Rounded(pd.DataFrame):
 
 
 class Summary(Rounded):
-    """The median and the sd's error are left off the page while the table is whole, to fit it."""
+    """The table of `post.summary`. To fit a page, it hides the median and the sd's error."""
 
     formats = {
         "mcse": ".2g",
@@ -74,7 +74,7 @@ class Check(Rounded):
     errors = dict.fromkeys(("exact", "sampled"), "error")
 
     def _repr_html_(self) -> str | None:
-        """With one header row and one column of names, so that it fits a phone."""
+        """HTML with one header row and one column of names, so that it fits a phone."""
         table = self.shown()
         if table.index.nlevels == 2:
             table.index = [
@@ -83,7 +83,7 @@ class Check(Rounded):
         return table._repr_html_()
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
-        """Adds the numbers themselves, from which the book builds its scoreboard."""
+        """The numbers themselves, from which the book builds its scoreboard."""
         rows = [
             {"quantity": quantity, "statistic": statistic}
             | {name: float(row[name]) for name in ("exact", "sampled", "error", "z")}

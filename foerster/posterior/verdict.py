@@ -20,7 +20,9 @@ from foerster.posterior import diagnostics
 from foerster.posterior.fit import Fit, fitted_latents, holds_all_latents
 
 MAX_R_HAT = 1.01
-MIN_ESS_PER_CHAIN = 100
+MIN_ESS_PER_CHAIN = 100  # both as Vehtari and others (2021) advise
+_FEWEST_DRAWS = 8  # per chain, so that each half has enough for an autocorrelation
+_SCREEN_MARGIN = 1.5  # on the rough ESS, which is noisy by a sixth
 
 
 class InferenceWarning(UserWarning):
@@ -81,11 +83,12 @@ def _stuck(post: Fit, columns: np.ndarray, least: np.ndarray, most: np.ndarray) 
 
 
 def _mixing(post: Fit) -> list[str]:
+    """The problems that R-hat and ESS show. Only columns that fail a rough screen get ranks."""
     needed = MIN_ESS_PER_CHAIN * post.chains
-    if post.draws < 8:
+    if post.draws < _FEWEST_DRAWS:
         return [f"{post.draws} draws a chain are too few to judge. Use post.extend."]
     r_hat, ess = diagnostics.screen(post.table)
-    columns = np.flatnonzero(~((r_hat < (1 + MAX_R_HAT) / 2) & (ess > 1.5 * needed)))
+    columns = np.flatnonzero(~((r_hat < (1 + MAX_R_HAT) / 2) & (ess > _SCREEN_MARGIN * needed)))
     if not columns.size:
         return []
     found, problems = diagnostics.summarise(post.table, columns), []
@@ -122,7 +125,10 @@ def _mixing(post: Fit) -> list[str]:
 
 
 def rounding(post: Fit) -> list[str]:
-    """Rounding can wall off the true posterior, and chains that rest against the wall all agree."""
+    """A problem for each site whose density rounding has ruined, at any chain's last draw.
+
+    Rounding can wall off the true posterior, and chains that rest against the wall all agree.
+    """
     if (trace := post.trace) is None or not holds_all_latents(post):
         return []
     with tracing():
@@ -154,6 +160,7 @@ def restarts(states: Sequence[Mapping[str, Any]]) -> int:
 
 
 def judge_chains(post: Fit) -> Verdict:
+    """The verdict on Markov chains: on rounding, divergences, missed modes and mixing."""
     problems = ["The run was stopped early. Use post.extend to go on."] if post.partial else []
     diverging = post.stats.get("diverging")
     if diverging is not None and diverging.any():

@@ -19,7 +19,7 @@ from foerster.engine.graph import Node, rewrite
 from foerster.model.blocks.callout import Argument, Function, WithGradient, call, parameter_names
 from foerster.model.groups import Groups
 from foerster.model.sites import record, sample
-from foerster.model.trace import Model, Site, Trace, current, model, site_name
+from foerster.model.trace import Model, Name, Site, Trace, current, model, site_name
 
 _SUPPORTS = {"real": dist.real, "positive": dist.positive, "unit_interval": dist.unit_interval}
 
@@ -77,8 +77,8 @@ def _example(trace: Trace, node: Node) -> Node:
     return rewrite.substitute([node], known)[0]
 
 
-def _strictly_inside(x: Array, support: Any) -> Node:
-    """NaN where rounding has put x on a limit, so that the function is not called there."""
+def _strictly_inside(x: Array, support: Support | None) -> Node:
+    """x, with NaN where rounding has put it on a limit, so that no call is made there."""
     limits = support.limits() if isinstance(support, dist.Interval) and not support.discrete else ()
     low, high = limits or (-math.inf, math.inf)
     return where((low < x) & (x < high), x, math.nan).node
@@ -118,11 +118,8 @@ class Block:
         if not isinstance(latents or {}, Mapping):
             raise TypeError(f"A block's latents are a dict such as {{'mu': 'real'}}: {latents!r}.")
         self.latents = {name: _read_latent(name, spec) for name, spec in (latents or {}).items()}
-        self.log_density, self.value_and_grad, self.pointwise = (
-            log_density,
-            value_and_grad,
-            pointwise,
-        )
+        self.log_density, self.value_and_grad = log_density, value_and_grad
+        self.pointwise = pointwise
         if log_density is None and value_and_grad is None:
             raise TypeError("A block needs log_density, value_and_grad or both.")
         for option in ("log_density", "value_and_grad", "pointwise"):
@@ -147,7 +144,7 @@ class Block:
 
         return model(block)()
 
-    def __call__(self, *inputs: Any, name: Any = None) -> dict[str, Any]:
+    def __call__(self, *inputs: Any, name: Name | None = None) -> dict[str, Any]:
         """Add the block to a model, and return its latents by name.
 
         `inputs` are other latents or data. With a `name`, the latents' sites are called
@@ -196,11 +193,13 @@ class Block:
         ]  # fmt: skip
 
     def _density(self, site: str, arguments: list[Argument]) -> Function:
-        alone = None
-        if self.log_density is not None:
-            alone = Function(f"The log_density of {site!r}", self.log_density, arguments)
-            if self.value_and_grad is None:
-                return alone
+        subject = f"The log_density of {site!r}"
+        alone = (
+            Function(subject, self.log_density, arguments) if self.log_density is not None else None
+        )
+        if self.value_and_grad is None:
+            assert alone, "the constructor asks for one of the two"
+            return alone
         subject = f"The value_and_grad of {site!r}"
         both = WithGradient(subject, self.value_and_grad, arguments, self.check_gradient)
         both.value_only = alone

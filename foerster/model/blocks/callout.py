@@ -54,7 +54,7 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
 
 
 def call(function: Callable[..., Any], arguments: Sequence[Argument], x: np.ndarray) -> Any:
-    """Call it on copies, outside any model that is being traced.
+    """The function's result on copies of the arguments in x, outside any model being traced.
 
     A sampler tries wild points on its way, so NumPy's warnings of overflow are only noise.
     """
@@ -73,14 +73,14 @@ class Function:
     value_only: Function | None = None
 
     def __init__(
-        self, subject: str, function: Any, arguments: Sequence[Argument], shape: Shape = ()
+        self,
+        subject: str,
+        function: Callable[..., object],
+        arguments: Sequence[Argument],
+        shape: Shape = (),
     ) -> None:
-        self.subject, self.function, self.arguments, self.shape = (
-            subject,
-            function,
-            arguments,
-            shape,
-        )
+        self.subject, self.function = subject, function
+        self.arguments, self.shape = arguments, shape
         self.input_size, self.size = max((a.stop for a in arguments), default=0), math.prod(shape)
         self.holds_gil = not is_jitted(function)
         self.checks_left = 0
@@ -113,11 +113,14 @@ class Function:
         """Test a result, while there are `checks_left`."""
 
     def load(self, failures: list[BaseException]) -> Any:
-        """Calls go through Python. Those to a numba function do so only at first and on failure."""
+        """A C function for one machine, which adds what the user's function raises to `failures`.
+
+        Calls go through Python. Those to a numba function do so only at first and on failure.
+        """
         source_type, target_type = ctypes.c_double * self.input_size, ctypes.c_double * self.size
 
         def through_python(source: int, target: int) -> int:
-            """It returns the address of a compiled route for the calls to come, or 0."""
+            """Make one call, and return the address of a compiled route for later ones, or 0."""
             try:
                 out = np.frombuffer(target_type.from_address(target))
                 x = np.frombuffer(source_type.from_address(source))
@@ -138,7 +141,7 @@ class Function:
         return C_FUNCTION(through_python) if self.holds_gil else _Switch(through_python)
 
     def _source(self, result: Any) -> str:
-        """`evaluate` for numba, given an example of the function's result."""
+        """The source of `evaluate` for numba, given an example of the function's result."""
         values = (
             f"x[{a.start}:{a.stop}].astype(np.{a.dtype}).reshape({a.shape})"
             if a.shape
@@ -158,7 +161,11 @@ class WithGradient(Function):
     """A log density and then its gradient. The first few finite results are checked."""
 
     def __init__(
-        self, subject: str, function: Any, arguments: Sequence[Argument], checked: bool
+        self,
+        subject: str,
+        function: Callable[..., object],
+        arguments: Sequence[Argument],
+        checked: bool,
     ) -> None:
         super().__init__(subject, function, arguments)
         self.size, self.checks_left = self.input_size + 1, _POINTS_CHECKED * checked
@@ -263,7 +270,8 @@ def _compile(function: Any, source: str, input_size: int, size: int) -> Any:
 class _Switch:
     """A C function that takes the compiled route, and lets Python repeat a call that failed there.
 
-    Each machine needs its own, to reach its own list of failures. So they are small, and reused.
+    Each machine needs its own, to reach its own list of failures. Compiling one costs many
+    times a small fit, so they are reused.
     """
 
     _spare: ClassVar[list[tuple[np.ndarray, Any]]] = []

@@ -200,7 +200,7 @@ class NextSteps:
                 return [graph.constant(math.nan)]
             with tracing():
                 needs = [x[1:] for d in (site.dist, site.proposal) if d for x in d.requirements()]
-                if site.role == "observed":
+                if site.role == "observed" and site.value is not None:
                     needs += [x[1:] for x in site.dist.outcome_requirements(site.value)]
                 holds = [support.contains(x).node for x, support in needs if not x.node.known]
             tests += [graph.apply("where", x, 0.0, math.nan) for x in holds]
