@@ -86,6 +86,10 @@ class Table(Array):
 
     __copy__ = copy
 
+    def __reduce__(self) -> tuple[type[Table], tuple[dict[Any, Any], int]]:
+        """It pickles by column, since a table that holds text has no matrix."""
+        return Table, (self.columns, self._length)
+
     def to_numpy(self, dtype: Any = None) -> Array:
         return Array(self.node).sharing(self)
 

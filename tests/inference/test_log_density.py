@@ -4,6 +4,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import optimize, special, stats
 
@@ -179,3 +180,13 @@ def test_threads_share_it_and_it_pickles():
     copy = pickle.loads(pickle.dumps(density))
     np.testing.assert_array_equal(copy(thetas), density(thetas))
     np.testing.assert_array_equal(copy.gradient(copy.start()), density.gradient(density.start()))
+
+
+def test_it_pickles_with_a_table_that_holds_labels():
+    @fo.model
+    def model(table):
+        group = fo.groups(table.group)
+        fo.observe("y", dist.Normal(fo.sample("a", dist.Normal(0, 1), group)[group], 1), table.y)
+
+    density = fo.log_density(model(pd.DataFrame({"group": list("bab"), "y": [1.0, 2.0, 4.0]})))
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(density)).gradient([0, 0]), [2, 5])
