@@ -14,6 +14,7 @@ import numpy as np
 from numba import extending, types
 
 from foerster.engine.array import functions, ufuncs
+from foerster.engine.array.context import intercepted
 from foerster.engine.array.traced import Array, as_array, plain
 from foerster.engine.native.hooks import announce_overloads
 from foerster.engine.numeric import portable, scalars
@@ -26,7 +27,7 @@ __all__ = [
 
 def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """log Σ exp(a) along an axis, or over all of `a`, without overflow."""
-    return plain(functions.logsumexp(a, axis, keepdims=keepdims))
+    return plain(intercepted("logsumexp", functions.logsumexp, (a, axis), {"keepdims": keepdims}))
 
 
 def log_softmax(x: Any, axis: Any = None) -> Any:
@@ -61,7 +62,7 @@ def take(a: Any, indices: Any, axis: int = 0) -> Any:
 
     An index that a latent puts out of range gives NaN.
     """
-    return plain(functions.take(a, indices, axis))
+    return plain(intercepted("take", functions.take, (a, indices, axis), {}))
 
 
 def _is_traced(x: Any) -> bool:
@@ -119,7 +120,7 @@ _PRODUCTS: dict[tuple[int, int], Callable[..., Any]] = {
 def dot(a: Any, b: Any) -> Any:
     """`a @ b` for vectors and matrices, added in one fixed order."""
     if _is_traced(a) or _is_traced(b):
-        return functions.dot(a, b)
+        return intercepted("dot", functions.dot, (a, b), {})
     a, b = np.asarray(a), np.asarray(b)
     product = _PRODUCTS.get((a.ndim, b.ndim))
     return product(a, b) if product else plain(functions.dot(a, b))
