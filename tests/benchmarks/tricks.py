@@ -2,6 +2,7 @@
 
     python -m tests.benchmarks.tricks [NAME ...]
 
+It counts the CPU time of fits on one thread, which other work on the machine hardly changes.
 It takes under three minutes, and updates tricks.json beside this file. For another trick, in the
 engine or outside it, add a row to `TRICKS`: a function of a seed, and a patch that turns it off.
 """
@@ -38,7 +39,7 @@ class Trick(NamedTuple):
 
 
 def fit(model, seed, **options):
-    return fo.infer(model(), seed=seed, progress=False, **options)
+    return fo.infer(model(), seed=seed, threads=1, progress=False, **options)
 
 
 def without(passes, function):
@@ -123,7 +124,7 @@ def schools():
 
 def filtered(seed):
     model = suite.online_volatility(normals(300) / 100)
-    return fo.infer(model, fo.ParticleFilter(), seed=seed, progress=False)
+    return fo.infer(model, fo.ParticleFilter(), seed=seed, threads=1, progress=False)
 
 
 def trick(model, off, **options):
@@ -158,13 +159,13 @@ TRICKS = {
 
 
 def measure(trick, seconds):
-    """The median seconds with and without a trick, and their median ratio, over pairs of seeds."""
+    """The median CPU seconds with and without a trick, and the median ratio over seeds."""
 
     def timed(context, seed):
         with context():
-            start = time.perf_counter()
+            start = time.process_time()
             trick.run(seed)
-            return time.perf_counter() - start
+            return time.process_time() - start
 
     timed(nullcontext, 0)  # which compiles whatever kernels it needs
     pairs, end = [], time.perf_counter() + seconds
