@@ -14,7 +14,8 @@ import numpy as np
 from foerster.dist.supports import Support, in_full, real
 from foerster.engine import graph
 from foerster.engine.array.functions import broadcast_to
-from foerster.engine.array.traced import Array, as_array, as_shape, plain, tracer, tracing
+from foerster.engine.array.traced import Array, as_array, as_shape, plain, tracer
+from foerster.engine.array.context import tracing
 from foerster.engine.array.ufuncs import elementwise, gate, where
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, Shape

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine.array.traced import Array, data, with_gaps_as_nan
+from foerster.engine.array.sources import with_gaps_as_nan
+from foerster.engine.array.traced import Array, data
 from foerster.model.labels import Column, Labels, tidy
 from foerster.model.table import Table
 

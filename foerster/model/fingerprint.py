@@ -20,6 +20,7 @@ from foerster.engine import graph
 from foerster.engine.array.traced import Array, as_array
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, rewrite
+from foerster.engine.graph.operations import OPERATIONS
 from foerster.model.interpret import Interpreter, Policy, Record, conditioned, interpret
 from foerster.model.joint import Joint, latent_row
 from foerster.model.labels import Labels
@@ -219,7 +220,7 @@ def _with_noise(outputs: list[Node], data_moved: bool) -> list[Node]:
         else:
             args = [noisy[arg] for arg in node.args]
             args[1:] = node.args[1:] if node.op in ("take", "scatter") else args[1:]
-            x, is_exact = rewrite.rebuild(node, tuple(args)), node.op in graph.MOVES
+            x, is_exact = rewrite.rebuild(node, tuple(args)), OPERATIONS[node.op].kind == "move"
         if not is_exact:
             width = _DATA_NOISE if data_moved and node.op in ("data", "observed") else _NOISE
             if (key := (x.shape, turn % _FACTORS, width)) not in factors:

@@ -14,8 +14,9 @@ import numpy as np
 
 from foerster.dist.base import Distribution, Random
 from foerster.engine import graph
+from foerster.engine.array.context import tracing
 from foerster.engine.array.functions import broadcast_to
-from foerster.engine.array.traced import Array, as_array, tracing
+from foerster.engine.array.traced import Array, as_array
 from foerster.engine.array.ufuncs import where
 from foerster.engine.graph import Node, Shape, rewrite
 from foerster.engine.graph.bounds import Range

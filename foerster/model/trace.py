@@ -15,12 +15,12 @@ import numpy as np
 from foerster.dist.base import Distribution
 from foerster.dist.continuous import Flat
 from foerster.engine import graph
+from foerster.engine.array.context import tracing
 from foerster.engine.array.traced import (
     Array,
     as_array,
     require_operations,
     serial_numbers,
-    tracing,
 )
 from foerster.engine.array.views import Loan, TracingError, tracer
 from foerster.engine.graph import Node, Shape

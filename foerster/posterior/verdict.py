@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine.array.traced import tracing
-from foerster.engine.compile import sums
-from foerster.engine.compile.tape import lower
+from foerster.engine.array.context import tracing
+from foerster.engine.compile.tape import lower, total
 from foerster.model.interpret import Interpreter, Record, fixed, interpret, observed
 from foerster.model.trace import Site
 from foerster.posterior import diagnostics
@@ -150,7 +149,7 @@ def rounding(post: Fit) -> list[str]:
     return [
         f"At site {site.name!r}, {words[site]}."
         for site, record in records.items()
-        if site in words and lower(row, sums.total([record["ruined"]])[0]).map(last).any()
+        if site in words and lower(row, total([record["ruined"]])[0]).map(last).any()
     ]
 
 

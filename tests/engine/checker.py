@@ -3,7 +3,8 @@
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.array.traced import Array, as_array, data, tracing
+from foerster.engine.array.context import tracing
+from foerster.engine.array.traced import Array, as_array, data
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import rewrite
 from foerster.engine.graph.gradient import gradient

@@ -8,7 +8,8 @@ import pytest
 
 import foerster as fo
 from foerster import dist
-from foerster.engine.array.traced import data, tracing
+from foerster.engine.array.context import tracing
+from foerster.engine.array.traced import data
 from foerster.engine.compile.tape import value
 from foerster.model.joint import Joint
 from tests.engine.checker import check

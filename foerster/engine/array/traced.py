@@ -12,15 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from foerster.engine import graph
-from foerster.engine.array.context import (
-    TracingError,
-    intercepted,
-    refusal,
-    tracer,
-)
-from foerster.engine.array.context import tracing as tracing
+from foerster.engine.array.context import TracingError, intercepted, refusal, tracer
 from foerster.engine.array.sources import Source, as_numbers
-from foerster.engine.array.sources import with_gaps_as_nan as with_gaps_as_nan
 from foerster.engine.array.views import Shared
 from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node

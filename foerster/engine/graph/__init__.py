@@ -24,7 +24,6 @@ Shape = tuple[int, ...]
 T = TypeVar("T")
 MAX_NODES = 5_000_000  # about 2 GB of Python objects by the time that they are a tape
 GAP = 8  # spare numbers after each history of a loop, for the vector that writes its last row
-MOVES = ("reshape", "segment", "transpose", "broadcast", "pack", "take")  # as in the table
 
 
 @contextmanager

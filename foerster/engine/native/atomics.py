@@ -1,24 +1,26 @@
 """Counters that threads share inside kernels. Each operation is sequentially consistent."""
 
-from llvmlite.ir import IRBuilder, Value
+from functools import partial
+
 from numba import types
 
-from foerster.engine.native.lanes import INT64
-from foerster.engine.native.memory import primitive
+from foerster.engine.native.lanes import INT64, Cursor, Lanes, primitive
 
 
-@primitive(lambda counter: types.int64(counter))
-def read(builder: IRBuilder, counter: Value) -> Value:
-    return builder.load_atomic(counter, "seq_cst", 8, typ=INT64)
+@partial(primitive, lambda counter: types.int64(counter))
+def read(counter: Cursor) -> Lanes:
+    builder = counter.builder
+    return Lanes(builder, builder.load_atomic(counter.value, "seq_cst", 8, typ=INT64))
 
 
-@primitive(lambda counter, amount: types.int64(counter, types.int64))
-def add(builder: IRBuilder, counter: Value, amount: Value) -> Value:
-    return builder.atomic_rmw("add", counter, amount, "seq_cst")
+@partial(primitive, lambda counter, amount: types.int64(counter, types.int64))
+def add(counter: Cursor, amount: Lanes) -> Lanes:
+    builder = counter.builder
+    return Lanes(builder, builder.atomic_rmw("add", counter.value, amount.value, "seq_cst"))
 
 
-@primitive(lambda counter, number: types.boolean(counter, types.int64))
-def claim(builder: IRBuilder, counter: Value, number: Value) -> Value:
+@partial(primitive, lambda counter, number: types.boolean(counter, types.int64))
+def claim(counter: Cursor, number: Lanes) -> Lanes:
     """Whether this thread moved the counter on from `number`, which it does unless another has."""
-    following = builder.add(number, INT64(1))
-    return builder.extract_value(builder.cmpxchg(counter, number, following, "seq_cst"), 1)
+    exchange = counter.builder.cmpxchg(counter.value, number.value, (number + 1).value, "seq_cst")
+    return Lanes(counter.builder, counter.builder.extract_value(exchange, 1))

@@ -73,6 +73,11 @@ class Lanes:
         target = self._type(INT64 if self.is_float else DOUBLE)
         return Lanes(self.builder, self.builder.bitcast(self.value, target))
 
+    def cursor(self, element: ir.Type) -> Cursor:
+        """The array at this address."""
+        start = self.builder.inttoptr(self.value, element.as_pointer())
+        return Cursor(self.builder, start, element)
+
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
     __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", flip=True)
@@ -147,10 +152,6 @@ def multiply_wide(x: Lanes, factor: int) -> tuple[Lanes, Lanes]:
     return Lanes(builder, high), Lanes(builder, builder.trunc(product, INT64))
 
 
-def assume(condition: Lanes) -> None:
-    condition.builder.assume(condition.value)
-
-
 @contextmanager
 def steps(start: Lanes, end: Lanes, step: int) -> Iterator[Lanes]:
     """The counter of a loop over the block, as `range` would count. It always runs once."""
@@ -176,18 +177,18 @@ class Cursor:
 
     def __init__(self, builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type) -> None:
         self.builder, self.type = builder, ir.VectorType(element, WIDTH)
-        self.start = builder.bitcast(pointer, element.as_pointer())
+        self.value = builder.bitcast(pointer, element.as_pointer())
         self.pointer = builder.bitcast(pointer, self.type.as_pointer())
 
     def __add__(self, offset: Lanes | int) -> Cursor:
         count = offset.value if isinstance(offset, Lanes) else INT64(offset)
-        return Cursor(self.builder, self.builder.gep(self.start, [count]), self.type.element)
+        return Cursor(self.builder, self.builder.gep(self.value, [count]), self.type.element)
 
     def first(self) -> Lanes:
-        return Lanes(self.builder, self.builder.load(self.start, typ=self.type.element))
+        return Lanes(self.builder, self.builder.load(self.value, typ=self.type.element))
 
     def set_first(self, number: Lanes) -> None:
-        self.builder.store(number.value, self.start)
+        self.builder.store(number.value, self.value)
 
     def get(self) -> Lanes:
         return Lanes(self.builder, self.builder.load(self.pointer, align=8, typ=self.type))
@@ -208,30 +209,42 @@ def arity(formula: Callable[..., Any]) -> int:
     return len(inspect.signature(formula).parameters)
 
 
-def as_intrinsic(typer: Callable[..., Any], model: Callable[..., Any], count: int) -> Any:
-    """`typer` as an intrinsic of `count` operands, which numba reads from its signature."""
-    names = ["context", *(f"argument{i}" for i in range(count))]
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
-    vars(typer)["__signature__"] = signature
-    typer.__name__ = typer.__qualname__ = model.__name__
+def primitive(signature: Callable[..., Any], emit: Callable[..., Any], count: int = 0) -> Any:
+    """`emit` as a function for kernels, whose numba type is `signature(*operands' types)`.
+
+    A pointer arrives as a `Cursor`, a number as `Lanes` and a tuple as a list, and results go back
+    the same way. `count` is the number of operands, where `emit` does not name each.
+    """
+
+    def generate(context: Any, builder: ir.IRBuilder, typed: Any, values: Any) -> ir.Value:
+        def wrapped(x: ir.Value, kind: Any) -> Any:
+            if hasattr(kind, "types"):  # a tuple
+                return list(map(wrapped, cgutils.unpack_tuple(builder, x), kind.types))
+            if isinstance(kind, types.CPointer):
+                return Cursor(builder, x, context.get_data_type(kind.dtype))
+            return Lanes(builder, x)
+
+        found = emit(*map(wrapped, values, typed.args))
+        found = [found] if isinstance(found, (Lanes, Cursor)) else found or []
+        if len(found) > 1:
+            return context.make_tuple(builder, typed.return_type, [x.value for x in found])
+        return found[0].value if found else context.get_dummy_value()
+
+    def typer(context: Any, *operands: Any) -> Any:
+        return signature(*map(types.unliteral, operands)), generate
+
+    # numba reads the number of operands from the typer's own signature.
+    names = ["context", *(f"argument{i}" for i in range(count or arity(emit)))]
+    parameters = [inspect.Parameter(x, inspect.Parameter.POSITIONAL_OR_KEYWORD) for x in names]
+    vars(typer)["__signature__"] = inspect.Signature(parameters)
     return intrinsic(typer)
 
 
 def scalar(formula: Callable[..., Any], takes: type = float, gives: type = float) -> Any:
     """`formula` on single numbers, for kernels. It gives the bits that it gives on vectors."""
-    count, kinds = arity(formula), {float: types.float64, int: types.int64}
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        found = formula(*(Lanes(builder, value) for value in values))
-        return _result(context, builder, signature, [found] if isinstance(found, Lanes) else found)
-
-    def typer(context: Any, *operands: Any) -> Any:
-        return _result_type(_result_count(formula) or 1, kinds[gives])(
-            *[kinds[takes]] * count
-        ), emit
-
-    return as_intrinsic(typer, formula, count)
+    kinds = {float: types.float64, int: types.int64}
+    result = _result_type(_result_count(formula) or 1, kinds[gives])
+    return primitive(lambda *given: result(*[kinds[takes]] * len(given)), formula)
 
 
 def emit_sweep(
@@ -253,12 +266,6 @@ def _result_type(count: int, element: Any) -> Any:
     return types.UniTuple(element, count) if count > 1 else element if count else types.void
 
 
-def _result(context: Any, builder: ir.IRBuilder, signature: Any, found: Sequence[Lanes]) -> Any:
-    if len(found) > 1:
-        return context.make_tuple(builder, signature.return_type, [x.value for x in found])
-    return found[0].value if found else context.get_dummy_value()
-
-
 def _result_count(body: Callable[..., Any]) -> int:
     """The number of results in its annotation: numba needs their type before the body runs."""
     return str(inspect.signature(body).return_annotation).count("Lanes")
@@ -271,22 +278,12 @@ def sweep(body: Callable[..., object]) -> Any:
     a tuple, is summed over the n elements in a fixed order. The last step reads and writes up to
     seven elements past n, so every array needs that much padding.
     """
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        arguments = [
-            Cursor(builder, x, context.get_data_type(kind.dtype))
-            if isinstance(kind, types.CPointer)
-            else Lanes(builder, x)
-            for x, kind in zip(values[1:], signature.args[1:])
-        ]
-        sums = emit_sweep(body, Lanes(builder, values[0]), arguments)
-        return _result(context, builder, signature, sums)
-
-    def typer(context: Any, *operands: Any) -> Any:
-        given = (types.unliteral(operand) for operand in operands[1:])
-        return _result_type(_result_count(body), types.float64)(types.int64, *given), emit
-
-    loop = as_intrinsic(typer, body, arity(body) + 1)
+    result = _result_type(_result_count(body), types.float64)
+    loop = primitive(
+        lambda n, *given: result(types.int64, *given),
+        lambda n, *arguments: emit_sweep(body, n, arguments),
+        arity(body) + 1,
+    )
     loop.formula = body
     return loop
 

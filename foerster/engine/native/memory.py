@@ -1,22 +1,19 @@
 """Raw pointers for kernels, and the padded, aligned buffers that they point into."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, cast
 
 import numpy as np
 import psutil
 from llvmlite import ir
-from llvmlite.ir import IRBuilder, Value
 from numba import extending, types
 
-from foerster.engine.native.lanes import DOUBLE, INT32, INT64, WIDTH, arity, as_intrinsic
+from foerster.engine.native.lanes import DOUBLE, INT32, INT64, WIDTH, Cursor, Lanes, primitive
 
 Pointer = Any  # a numba CPointer
 LARGE = 1 << 17  # doubles, from which a further copy of an array counts
 _SHORT, _LONG = 80, 400  # doubles, below which a wider alignment would waste too much of the cache
 _TURNED = 1024  # rows that are transposed at a time, which then stay in cache
-intrinsic: Any = extending.intrinsic  # its declared type describes the typer, not the result
 
 
 def padded(size: int) -> int:
@@ -79,31 +76,15 @@ def as_doubles(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def primitive(signature: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """A decorator that makes a function for kernels of `emit(builder, *operands)`.
-
-    `signature` gives its numba signature from the types of the operands.
-    """
-
-    def decorate(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: IRBuilder, _: Any, values: Any) -> Value:
-            return emit(builder, *values) or context.get_dummy_value()
-
-        return as_intrinsic(lambda _, *given: (signature(*given), generate), emit, arity(emit) - 1)
-
-    return decorate
-
-
 def _from_address(element: Any, stored: ir.Type) -> Any:
-    typed = primitive(lambda address: types.CPointer(element)(types.int64))
-    return typed(lambda builder, address: builder.inttoptr(address, stored.as_pointer()))
+    return primitive(lambda _: types.CPointer(element)(types.int64), lambda x: x.cursor(stored))
 
 
 doubles, integers = _from_address(types.float64, DOUBLE), _from_address(types.int64, INT64)
 indices = _from_address(types.int32, INT32)
 
 
-@intrinsic
+@cast(Any, extending.intrinsic)  # its declared type describes the typer, not the result
 def pointer(context: Any, array: Any) -> Any:
     """A pointer to the first element of a contiguous array, which the caller keeps alive."""
 
@@ -113,25 +94,18 @@ def pointer(context: Any, array: Any) -> Any:
     return types.CPointer(array.dtype)(array), emit
 
 
-@primitive(lambda base, offset: base(base, types.int64))
-def at(builder: IRBuilder, base: Value, offset: Value) -> Value:
-    """The pointer `offset` elements on."""
-    return builder.gep(base, [offset])
+# The pointer `offset` elements on.
+at = primitive(lambda base, offset: base(base, types.int64), Cursor.__add__)
 
 
-@primitive(lambda base: types.int64(base))
-def address_at(builder: IRBuilder, base: Value) -> Value:
-    return builder.ptrtoint(base, INT64)
-
-
-@primitive(lambda base: types.CPointer(types.int64)(base))
-def bits_of(builder: IRBuilder, base: Value) -> Value:
+@partial(primitive, lambda base: types.CPointer(types.int64)(base))
+def bits_of(base: Cursor) -> Cursor:
     """The same memory as integers, which are quicker to compare."""
-    return builder.bitcast(base, INT64.as_pointer())
+    return Cursor(base.builder, base.value, INT64)
 
 
-@primitive(lambda *given: types.void(*[types.int64] * 3))
-def call_address(builder: IRBuilder, function: Value, first: Value, second: Value) -> None:
+@partial(primitive, lambda *given: types.void(*[types.int64] * 3))
+def call_address(function: Lanes, first: Lanes, second: Lanes) -> None:
     """Call the C function `void function(int64, int64)`."""
-    kind = ir.FunctionType(ir.VoidType(), [INT64, INT64])
-    builder.call(builder.inttoptr(function, kind.as_pointer()), [first, second])
+    builder, kind = function.builder, ir.FunctionType(ir.VoidType(), [INT64, INT64])
+    builder.call(builder.inttoptr(function.value, kind.as_pointer()), [first.value, second.value])

@@ -1,14 +1,14 @@
 """Eight rows by one vector of a matrix, held in registers while products are added to them."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from foerster.engine.native import lanes
-from foerster.engine.native.lanes import DOUBLE, INT64, VECTOR, WIDTH, Cursor, Lanes, fma, splat
-from foerster.engine.native.memory import Pointer, primitive
+from foerster.engine.native.lanes import WIDTH, Cursor, Lanes, fma, splat, where
+from foerster.engine.native.memory import Pointer
 
 TILE = WIDTH
 PRODUCT, SUBTRACT, SOLVE = range(3)
@@ -22,46 +22,38 @@ class Strided(NamedTuple):
     along: int
 
 
-def _tile(job: int) -> Any:
-    typed = primitive(lambda out, a, b, *sizes: types.void(out, a, b, *[types.int64] * 4))
-    return typed(lambda builder, out, a, b, s, i, k, j: _emit(builder, job, out, a, b, s, i, k, j))
+def _signature(out: Any, a: Any, b: Any, *sizes: Any) -> Any:
+    return types.void(out, a, b, *[types.int64] * 4)
 
 
-def _emit(builder: ir.IRBuilder, job: int, out: Any, a: Any, b: Any, *sizes: ir.Value) -> None:
-    (stride, rows, shared, columns), (start, down, along) = sizes, cgutils.unpack_tuple(builder, a)
-    exists = [builder.icmp_signed("<", INT64(i), rows) for i in range(TILE)]
-    places = [builder.select(there, INT64(i), INT64(0)) for i, there in enumerate(exists)]
-    lines = [builder.gep(start, [builder.mul(i, down)]) for i in places]
+def _emit(job: int, out: Cursor, a: Strided, b: Cursor, *sizes: Lanes) -> None:
+    (stride, rows, shared, columns), (start, down, along), builder = sizes, a, out.builder
+    places = [where(rows > i, rows.like(i), 0) for i in range(TILE)]  # a missing row reads row 0
+    sums = [lanes.variable(builder, 0.0) for _ in places]
 
-    def row_of(matrix: ir.Value, i: ir.Value) -> Cursor:
-        return Cursor(builder, builder.gep(matrix, [builder.mul(i, stride)]), DOUBLE)
+    def number(i: int, j: Lanes) -> Lanes:
+        return splat((start + places[i] * down + j * along).first())
 
-    def number(i: int, j: ir.Value) -> Lanes:
-        return splat(Lanes(builder, builder.load(builder.gep(lines[i], [builder.mul(j, along)]))))
-
-    firsts = (
-        VECTOR([0.0] * WIDTH) if job == PRODUCT else row_of(out, i).get().value for i in places
-    )
-    sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
-    with cgutils.for_range(builder, shared) as loop:
-        line = row_of(b, loop.index).get()
-        line = line if job == PRODUCT else -line
-        for i, total in enumerate(sums):
-            grown = fma(number(i, loop.index), line, Lanes(builder, builder.load(total)))
-            builder.store(grown.value, total)
-    results = [Lanes(builder, builder.load(total)) for total in sums]
-    for i in range(TILE):
-        with builder.if_then(exists[i]):
+    if job != PRODUCT:
+        for i, total in zip(places, sums):
+            total.set((out + i * stride).get())
+    with cgutils.for_range(builder, shared.value) as loop:
+        k = Lanes(builder, loop.index)
+        line = (b + k * stride).get()
+        for row, total in enumerate(sums):
+            total.set(fma(number(row, k), line if job == PRODUCT else -line, total.get()))
+    for row, total in enumerate(sums):
+        with builder.if_then((rows > row).value):
             if job == SOLVE:
-                for j in range(i):
-                    solved = Lanes(builder, builder.load(sums[j]))
-                    results[i] = fma(-number(i, builder.add(shared, INT64(j))), solved, results[i])
-                results[i] = results[i] / number(i, builder.add(shared, INT64(i)))
-                builder.store(results[i].value, sums[i])
-            row_of(out, INT64(i)).set_where(lanes.lanes_before(Lanes(builder, columns)), results[i])
+                for j in range(row):
+                    total.set(fma(-number(row, shared + j), sums[j].get(), total.get()))
+                total.set(total.get() / number(row, shared + row))
+            (out + stride * row).set_where(lanes.lanes_before(columns), total.get())
 
 
 # Each is called as (out, a, b, stride, rows, shared, columns), where `stride` is that of out and b,
 # and takes the first eight of the rows and columns. They give a b; out - a b; and T⁻¹ (out - a b),
 # for the lower triangle T that follows the `shared` columns of a.
-multiply, subtract, solve = map(_tile, (PRODUCT, SUBTRACT, SOLVE))
+multiply, subtract, solve = (
+    lanes.primitive(_signature, partial(_emit, job), 7) for job in (PRODUCT, SUBTRACT, SOLVE)
+)

@@ -90,9 +90,7 @@ def expm1(x: Lanes) -> Lanes:
 
 
 def tanh(x: Lanes) -> Lanes:
-    exponent, q = _split_exp(at_most(2 * abs(x), 40), 1023)
-    scale = (exponent << 52).reinterpret()
-    grown = fma(q, scale, scale - 1)
+    grown = expm1(at_most(2 * abs(x), 40))
     return copysign(grown / (grown + 2), x)
 
 

@@ -149,8 +149,11 @@ def log_betainc(a: float, b: float, x: float) -> float:
 
 
 @inner
-def _log_gamma_tail(a: float, x: float, side: float) -> float:
-    """The upper tail if `side` is 1, and the lower if it is -1."""
+def log_gamma_tail(a: float, x: float, side: float) -> float:
+    """The log of the upper tail of Gamma(a, 1) if `side` is 1, and of the lower if it is -1.
+
+    It is NaN unless a is finite and positive, and x ≥ 0.
+    """
     if not (0 < a < inf and x >= 0):
         return nan
     if x == 0 or x == inf:
@@ -166,15 +169,3 @@ def _log_gamma_tail(a: float, x: float, side: float) -> float:
     else:
         near = log_gamma_factor(a, x) - _log_fraction(a, 0.0, x, a - x)
     return near if upper == (side > 0) else _log_complement(near)
-
-
-@inner
-def log_gammainc(a: float, x: float) -> float:
-    """log P(a, x), the lower tail of Gamma(a, 1), for finite a > 0 and x ≥ 0. Otherwise NaN."""
-    return _log_gamma_tail(a, x, -1.0)
-
-
-@inner
-def log_gammaincc(a: float, x: float) -> float:
-    """log(1 - P(a, x)), the upper tail."""
-    return _log_gamma_tail(a, x, 1.0)

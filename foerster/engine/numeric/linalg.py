@@ -15,7 +15,7 @@ from foerster.engine.native.lanes import Cursor, Lanes, fma, sweep
 from foerster.engine.native.memory import Pointer, address_of, aligned_zeros, at, doubles, pointer
 from foerster.engine.numeric.heap import Matrix, lay_out, matrix_size, open_heap, row, top, zeros
 from foerster.engine.numeric.matrices import add_rows
-from foerster.engine.numeric.vectors import dot, fill, scaled
+from foerster.engine.numeric.vectors import add_scaled, dot, fill, scaled
 
 _EPSILON = 2.0**-52
 _NEGLIGIBLE = 1e-140  # beside entries scaled to about 1; its square is still a normal number
@@ -32,11 +32,6 @@ def _sixteen_dots(
 ) -> tuple[*_Four, *_Four, *_Four, *_Four]:
     terms: Any = [left.get() * right.get() for left in (a, b, c, d) for right in (w, x, y, z)]
     return terms
-
-
-@sweep
-def _subtract(target: Cursor, factor: Lanes, x: Cursor) -> None:
-    target.set(fma(-factor, x.get(), target.get()))
 
 
 @sweep
@@ -120,7 +115,7 @@ def _tridiagonalise(
         scaled(i, v, 1.0 / math.sqrt(norm * v[i - 1]), v)
         for j in range(i):
             work[j] = dot(i, at(a, j * stride), v)
-        _subtract(i, work, 0.5 * dot(i, work, v), v)
+        add_scaled(i, work, work, -0.5 * dot(i, work, v), v)
         for j in range(i):
             _subtract_two(i, at(a, j * stride), v[j], work, work[j], v)
     diagonal[0] = a[0]
@@ -170,7 +165,8 @@ def diagonalise(heap: Pointer, given: Matrix) -> tuple[Pointer, Matrix]:
     for i in range(n):
         row(vectors, i)[i] = 1.0
         for j in range(i):
-            _subtract(i, row(vectors, j), dot(i, row(vectors, j), row(a, i)), row(a, i))
+            x = row(vectors, j)
+            add_scaled(i, x, x, -dot(i, x, row(a, i)), row(a, i))
     first = steps = 0
     while first < n and steps < 2 * _PATIENCE:
         # Small eigenvalues get relative accuracy if they will take it, and otherwise absolute.
@@ -223,7 +219,7 @@ def orthonormalise(a: Matrix) -> Matrix:
         x = row(a, i)
         before = dot(n, x, x)
         for j in range(2 * kept):
-            _subtract(n, x, dot(n, x, row(a, j % kept)), row(a, j % kept))
+            add_scaled(n, x, x, -dot(n, x, row(a, j % kept)), row(a, j % kept))
         after = dot(n, x, x)
         if after <= _DEPENDENT * _DEPENDENT * before:
             continue
@@ -250,7 +246,7 @@ def fold_into_triangle(r: Matrix, columns: Matrix, size: int) -> None:
             other = row(columns, later)
             factor = (head * line[later] + dot(size, column, other)) / (norm * head)
             line[later] = factor * head - line[later]
-            _subtract(size, other, factor, column)
+            add_scaled(size, other, other, -factor, column)
 
 
 @brief_kernel

@@ -6,7 +6,7 @@ A short result is stored, and also handed to the next instruction in a register.
 from collections.abc import Callable
 from functools import partial
 
-from foerster.engine.native.lanes import WIDTH, Lanes, arity, assume, emit_sweep, splat, steps
+from foerster.engine.native.lanes import WIDTH, Lanes, arity, emit_sweep, splat, steps
 from foerster.engine.native.threaded import Frame, threaded
 from foerster.engine.numeric import vectors
 from foerster.engine.vm.formulas import FORMULAS
@@ -38,7 +38,7 @@ def _single(op: str, frame: Frame, is_short: bool = False) -> None:
     """An instruction that makes a single number, and fills a vector with it."""
     n, operands = frame.number(_N), [frame.array(x) for x in (_A, _B, _C)]
     if is_short:
-        assume((n - 1) & -WIDTH == 0)
+        n.builder.assume(((n - 1) & -WIDTH == 0).value)
     if op == "splat":
         number = operands[0].first()
     elif (inner := op.removeprefix("total_")) in SPLITS:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, cast
 from foerster.engine.native.jit import inlined
 from foerster.engine.native.lanes import arity
 from foerster.engine.native.memory import Pointer
-from foerster.engine.native.memory import call_address as call_address
 from foerster.engine.vm.formulas import ARITHMETIC, FORMULAS
 from foerster.engine.vm.log_totals import SPLITS
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from foerster.engine.native.jit import Compiled, inner, kernel, shared
-from foerster.engine.native.memory import Pointer, address_at, at, doubles, indices, integers
+from foerster.engine.native.memory import Pointer, at, call_address, doubles, indices, integers
 from foerster.engine.numeric import matrices
 from foerster.engine.numeric.random import fill_normal, fill_uniform
 from foerster.engine.numeric.scalars import fma
 from foerster.engine.numeric.vectors import add, copy, fill, total
 from foerster.engine.vm.handlers import run_light
-from foerster.engine.vm.instructions import FIELDS, Instruction, Op, call_address, fetch
+from foerster.engine.vm.instructions import FIELDS, Instruction, Op, fetch
 
 
 class Clock(NamedTuple):
@@ -154,12 +154,10 @@ def _run_heavy(x: Instruction, clock: Pointer, address: int) -> None:
         call_address(now.on_demand, address, 0)
 
 
-def _run(code_address: int, clock_address: int) -> None:
-    code = integers(code_address)
+def _run(address: int, clock_address: int) -> None:
     while True:
-        code = run_light(code)
-        x = fetch(code)
-        code = at(code, FIELDS)
+        address = run_light(address)
+        x = fetch(integers(address))
         out, a = doubles(x.out), doubles(x.a)
         if x.op == Op.take:
             index = indices(x.b)
@@ -179,7 +177,8 @@ def _run(code_address: int, clock_address: int) -> None:
         elif x.op == Op.stop:
             return
         else:
-            _run_heavy(x, integers(clock_address), address_at(code) - 8 * FIELDS)
+            _run_heavy(x, integers(clock_address), address)
+        address += 8 * FIELDS
 
 
 @cache

@@ -17,16 +17,12 @@ def _recur_rows(x: Instruction) -> None:
         out[x.k * x.n * width + column] = doubles(x.c)[column]
     for done in range(x.n):
         t = x.n - 1 - done if x.k else done
-        old, new, factors = (
-            at(out, (t + x.k) * width),
-            at(out, (t + 1 - x.k) * width),
-            at(a, t * x.j),
-        )
+        old, new = at(out, (t + x.k) * width), at(out, (t + 1 - x.k) * width)
         for column in range(width):
             total = b[t * width + column]
             for row in range(width):
                 if old[row] != 0.0:
-                    total = fma(old[row], factors[row * width + column], total)
+                    total = fma(old[row], a[t * x.j + row * width + column], total)
             new[column] = total
 
 
@@ -34,10 +30,8 @@ def _recur_rows(x: Instruction) -> None:
 def _iterative(op: int, a: float, b: float, c: float) -> float:
     if op == Op.log_betainc:
         return incomplete.log_betainc(a, b, c)
-    if op == Op.log_gammainc:
-        return incomplete.log_gammainc(a, b)
-    if op == Op.log_gammaincc:
-        return incomplete.log_gammaincc(a, b)
+    if op == Op.log_gammainc or op == Op.log_gammaincc:
+        return incomplete.log_gamma_tail(a, b, 1.0 if op == Op.log_gammaincc else -1.0)
     if op == Op.log_gamma_variate:
         return variates.log_gamma_variate(a, b)
     if op == Op.poisson_variate:

@@ -16,8 +16,7 @@ import numpy as np
 from numba.extending import is_jitted
 
 from foerster.engine.graph import Shape
-from foerster.engine.native.memory import address_of, doubles, integers
-from foerster.engine.vm.instructions import call_address
+from foerster.engine.native.memory import address_of, call_address, doubles, integers
 from foerster.engine.vm.machine import C_FUNCTION
 from foerster.model.blocks.differences import find_wrong_slope
 

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.array.traced import Array, data, tracing
+from foerster.engine.array.context import tracing
+from foerster.engine.array.traced import Array, data
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, rewrite
 from foerster.engine.vm.machine import Machine

@@ -9,8 +9,7 @@ from scipy import special
 
 from foerster.engine import graph
 from foerster.engine.array.traced import Array
-from foerster.engine.compile import sums
-from foerster.engine.compile.tape import lower
+from foerster.engine.compile.tape import lower, total
 from foerster.engine.graph import rewrite
 from foerster.engine.graph.gradient import gradient
 from foerster.engine.vm.machine import Machine
@@ -64,7 +63,7 @@ def test_random_expressions(program, seed):
     arrays = [numbers(shape, [seed, place]) for place, shape in enumerate(shapes)]
     check(expression, *arrays)
     source, nodes = traced(expression, arrays)
-    varying, known = sums.total(nodes)
+    varying, known = total(nodes)
     close(run(source, varying + known, flat(arrays)), [flat(expression(*arrays)).sum()], 1e-9)
 
 

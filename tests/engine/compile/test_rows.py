@@ -5,9 +5,8 @@ import pytest
 
 from foerster.engine import graph
 from foerster.engine.array.traced import Array
-from foerster.engine.compile import sums
 from foerster.engine.compile.rows import Rows
-from foerster.engine.compile.tape import lower
+from foerster.engine.compile.tape import lower, total
 from foerster.engine.graph.gradient import gradient
 from foerster.engine.vm.instructions import Op
 
@@ -31,7 +30,7 @@ SUMS = {
 
 def tape_of(formula, condensed):
     theta = graph.placeholder((64,))
-    varying, known = sums.total([formula(Array(theta)).node], condensed)
+    varying, known = total([formula(Array(theta)).node], condensed)
     return lower(theta, graph.pack([*gradient(varying, [theta]), varying + known]))
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import foerster as fo
 from foerster import dist
 from foerster.engine import graph
-from foerster.engine.array.traced import Array, data, tracing
-from foerster.engine.compile import sums
-from foerster.engine.compile.tape import lower
+from foerster.engine.array.context import tracing
+from foerster.engine.array.traced import Array, data
+from foerster.engine.compile.tape import lower, total
 from foerster.engine.graph.gradient import gradient
 from foerster.engine.native.memory import LARGE
 from foerster.engine.numeric.repeats import number_rows
@@ -31,7 +31,7 @@ THETAS = RNG.normal(size=(3, 3 * N))
 def tape_of(formula, condensed):
     theta = graph.placeholder(THETAS.shape[1:])
     with tracing():
-        varying, known = sums.total([formula(Array(theta)).node], condensed)
+        varying, known = total([formula(Array(theta)).node], condensed)
     return lower(theta, graph.pack([*gradient(varying, [theta]), varying + known]))
 
 
@@ -183,7 +183,7 @@ def test_the_forward_algorithm_is_recognised_and_loses_nothing(name, k, steps, s
     joint = hidden_chain(
         (SPELLINGS | NOT_CHAINS)[name], k, steps, spread, closed and name != "moving"
     )
-    plain, _ = sums.total(joint.likelihood, condensed=False)
+    plain, _ = total(joint.likelihood, condensed=False)
     thetas = np.random.default_rng(1).normal(size=(3, joint.dimension))
     expected = lower(joint.theta, graph.pack([*gradient(plain, [joint.theta]), plain])).map(thetas)
     tape = joint.density_tape(True)
@@ -254,7 +254,7 @@ def test_states_that_feed_each_other_linearly_need_no_loop(name, steps, as_tuple
         fo.factor("y", np.sin(np.stack(states, axis=-1) if as_tuple else states)[:, 0].sum())
 
     joint, thetas = Joint(model().trace()), THETAS[:, :8] / 3
-    plain, _ = sums.total(joint.likelihood, condensed=False)
+    plain, _ = total(joint.likelihood, condensed=False)
     expected = lower(joint.theta, graph.pack([*gradient(plain, [joint.theta]), plain])).map(thetas)
     tape = joint.density_tape(True)
     assert (Op.repeat_loop in tape.code[:, 0]) == (name in ("product", "ratio"))

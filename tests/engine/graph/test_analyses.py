@@ -109,7 +109,7 @@ def test_every_operation_has_a_handler_and_the_rules_of_its_kind():
     }
     assert computed.keys() - HANDLERS.keys() == {"input", "reshape", "logsumexp"}
     moves = {op for op, row in computed.items() if row.kind == "move"}
-    assert moves == {op for op, row in computed.items() if row.index_map} == set(graph.MOVES)
+    assert moves == {op for op, row in computed.items() if row.index_map}
     assert all(row.batch for row in computed.values() if row.kind in ("move", "axis"))
 
 

@@ -5,7 +5,7 @@ import numba
 import numpy as np
 import pytest
 
-from foerster.engine.numeric.incomplete import log_betainc, log_gammainc, log_gammaincc
+from foerster.engine.numeric.incomplete import log_betainc, log_gamma_tail
 
 SHAPES = [1e-12, 0.019, 0.021, 0.5, 1, 7.5, 40, 900.5]
 Z = [-30, -3, -0.9, 0, 0.2, 1.1, 30]
@@ -13,7 +13,7 @@ Z = [-30, -3, -0.9, 0, 0.2, 1.1, 30]
 
 @numba.njit
 def tails(a, b, x):
-    return log_betainc(a, b, x), log_gammainc(a, x), log_gammaincc(a, x)
+    return log_betainc(a, b, x), log_gamma_tail(a, x, -1.0), log_gamma_tail(a, x, 1.0)
 
 
 def beta(a, b, x):

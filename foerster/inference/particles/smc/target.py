@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foerster.engine import graph
-from foerster.engine.array.traced import Array, as_array, tracing
-from foerster.engine.compile import sums
-from foerster.engine.compile.tape import lower
+from foerster.engine.array.context import tracing
+from foerster.engine.array.traced import Array, as_array
+from foerster.engine.compile.tape import lower, total
 from foerster.engine.graph import Node, rewrite
 from foerster.engine.graph.gradient import gradient
 from foerster.engine.vm.machine import Machine, Tape
@@ -24,7 +24,7 @@ Formula = Callable[["Point", Any], Any]
 
 
 def _total(arrays: list[Node]) -> Any:
-    varying, constant = sums.total(arrays)
+    varying, constant = total(arrays)
     return Array(varying + constant)
 
 
