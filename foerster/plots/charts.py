@@ -232,7 +232,7 @@ def centres(edges: np.ndarray) -> np.ndarray:
 
 
 def bin_density(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Values outside the bins still count in the total, so that the heights are unbiased."""
+    """Each bin's height. Values outside the bins count in the total, so heights are unbiased."""
     return np.histogram(values.astype(float), edges)[0] / (values.size * np.diff(edges))
 
 

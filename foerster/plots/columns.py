@@ -1,16 +1,16 @@
 """Chooses which of a posterior's quantities a plot shows."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from foerster.plots.charts import Chart
+from foerster.posterior.posterior import Posterior
 
 Names = str | Sequence[str] | None
 
 
-def choose(post: Any, names: Names, limit: int) -> tuple[dict[str, np.ndarray], int]:
+def choose(post: Posterior, names: Names, limit: int) -> tuple[dict[str, np.ndarray], int]:
     """At most `limit` columns, and how many there were. Without names, scalars come first."""
     if names is None:
         names = sorted(post.names, key=lambda name: np.ndim(post[name]) > 2)

@@ -8,13 +8,15 @@ import numpy as np
 from foerster.plots.charts import Chart, centres, chart, panels
 from foerster.plots.columns import Names, choose, note_omissions
 from foerster.plots.values import evenly
+from foerster.posterior.loo import Loo
+from foerster.posterior.posterior import Posterior
 
 
-def _diverging(post: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _diverging(post: Posterior, shape: tuple[int, ...]) -> np.ndarray:
     return np.asarray(post.stats.get("diverging", np.zeros(shape)), dtype=bool)
 
 
-def trace(post: Any, names: Names = None) -> Chart:
+def trace(post: Posterior, names: Names = None) -> Chart:
     """Each chain's draws in order, thinned evenly, with divergences in red. Up to 8 quantities."""
     columns, total = choose(post, names, 8)
     charts = {}
@@ -31,7 +33,7 @@ def trace(post: Any, names: Names = None) -> Chart:
     return note_omissions(panels(charts), len(columns), total)
 
 
-def ranks(post: Any, names: Names = None, *, bins: int = 20) -> Chart:
+def ranks(post: Posterior, names: Names = None, *, bins: int = 20) -> Chart:
     """Each chain's histogram of ranks among all draws. Chains that agree are all flat.
 
     See Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021). Up to 8 quantities.
@@ -51,7 +53,7 @@ def ranks(post: Any, names: Names = None, *, bins: int = 20) -> Chart:
     return note_omissions(panels(charts), len(columns), total)
 
 
-def pairs(post: Any, names: Names = None, *, log: Names = None) -> Chart:
+def pairs(post: Posterior, names: Names = None, *, log: Names = None) -> Chart:
     """Draws of each pair of up to 4 quantities, with divergences in red.
 
     The quantities named in `log` get a logarithmic axis, which is where a funnel shows.
@@ -72,7 +74,7 @@ def pairs(post: Any, names: Names = None, *, log: Names = None) -> Chart:
     return note_omissions(panels(charts, columns=3), len(columns), total)
 
 
-def pareto_k(loo: Any, x: Any = None, *, x_title: str = "Observation") -> Chart:
+def pareto_k(loo: Loo, x: Any = None, *, x_title: str = "Observation") -> Chart:
     """Each observation's Pareto k, optionally against `x`. Above 0.7, PSIS-LOO is unreliable."""
     k = np.asarray(loo.pareto_k, dtype=float)
     x = np.arange(len(k)) if x is None else np.asarray(x)

@@ -9,9 +9,16 @@ from numpy.typing import ArrayLike
 from foerster.plots.charts import Chart, bin_density, bin_edges, centres, chart
 from foerster.plots.columns import Names, choose, note_omissions
 from foerster.plots.values import evenly, text
+from foerster.posterior.posterior import Posterior
 
 
-def forest(posts: Any, names: Names = None, *, level: float = 0.9, x_title: str = "") -> Chart:
+def forest(
+    posts: Posterior | dict[Any, Posterior],
+    names: Names = None,
+    *,
+    level: float = 0.9,
+    x_title: str = "",
+) -> Chart:
     """Medians and central intervals, of one posterior or of a dict of them by label."""
     labelled = posts if isinstance(posts, dict) else {None: posts}
     wanted = [names] if isinstance(names, str) else names
@@ -41,7 +48,11 @@ def forest(posts: Any, names: Names = None, *, level: float = 0.9, x_title: str 
 
 
 def density(
-    post: Any, name: str, exact: tuple[ArrayLike, ArrayLike] | None = None, *, x_title: str = ""
+    post: Posterior,
+    name: str,
+    exact: tuple[ArrayLike, ArrayLike] | None = None,
+    *,
+    x_title: str = "",
 ) -> Chart:
     """A histogram of one quantity's draws, under its exact density given as `(x, pdf)`."""
     columns, total = choose(post, name, 1)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from foerster.posterior.posterior import Posterior
 
@@ -22,7 +23,9 @@ class CheckError(AssertionError):
     table: pd.DataFrame
 
 
-def _rows(post: Posterior, name: str, exact: Any, derived: Any) -> tuple[list[Any], list[str]]:
+def _rows(
+    post: Posterior, name: str, exact: Any, derived: ArrayLike | None
+) -> tuple[list[Any], list[str]]:
     """The comparison's rows for one quantity, and its elements whose estimates are too vague."""
     if name == "log_evidence":
         return [(name, "value", float(exact), post.log_evidence, post.log_evidence_se)], []
@@ -48,7 +51,7 @@ def _rows(post: Posterior, name: str, exact: Any, derived: Any) -> tuple[list[An
 
 
 def check(
-    post: Posterior, exact: Mapping[str, Any], derived: Mapping[str, Any] | None = None
+    post: Posterior, exact: Mapping[str, Any], derived: Mapping[str, ArrayLike] | None = None
 ) -> pd.DataFrame:
     """The table of exact beside sampled. It raises `CheckError` when they disagree.
 
