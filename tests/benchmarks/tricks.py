@@ -117,14 +117,19 @@ def smoothing():
     return holt(np.cumsum(normals(300)) + normals(300, 1)[:, 0])
 
 
+@fo.model
+def by_factor(y):
+    mu, sigma = fo.sample("mu", dist.Normal(0, 1)), fo.sample("sigma", dist.Normal(1, 0.1))
+    fo.factor("y", dist.Normal(mu, sigma + 2).logpdf(y))
+
+
+def factored():
+    return by_factor(3 * normals(2000))
+
+
 def schools():
     y, sigma = [28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]
     return suite.eight_schools(y, sigma)
-
-
-def filtered(seed):
-    model = suite.online_volatility(normals(300) / 100)
-    return fo.infer(model, fo.ParticleFilter(), seed=seed, threads=1, progress=False)
 
 
 def trick(model, off, **options):
@@ -137,11 +142,12 @@ TRICKS = {
     "least squares": trick(regression, without("TERM_PASSES", rows.least_squares)),
     "merged rows": trick(radon, without("TERM_PASSES", rows.merge_rows)),
     "blocks": trick(
-        partial(suite.model, "logistic"), without("TERM_PASSES", rows.in_blocks), **_BRIEF
+        partial(logistic, 300_000, 3), without("TERM_PASSES", rows.in_blocks), **_BRIEF
     ),
     "columns": trick(softmax, without("GRAPH_PASSES", columns.by_columns)),
     "variance without its root": trick(garch, without("TERM_PASSES", terms.without_roots)),
     "one log for a mixture": trick(mixture, without("GRAPH_PASSES", logsumexp.gather_logaddexp)),
+    "guard outside the sum": trick(factored, declined(terms, "_is_guarded")),
     "logsumexp expanded first": trick(softmax, without("GRAPH_PASSES", logsumexp.expand_logsumexp)),
     "linear scan of one state": trick(garch, declined(rewrite, "_in_one_pass")),
     "linear scan of several": trick(smoothing, declined(loops, "as_matrix_recurrence")),
@@ -149,12 +155,12 @@ TRICKS = {
     "fusion": trick(garch, without("STEP_PASSES", plan.fuse)),
     "register forms": trick(schools, replaced(assembler, "SHORT", {})),
     "sums of logs": trick(partial(logistic, 1000, 3), replaced(plan, "SPLITS", {})),
-    "breadth-first order": trick(schools, without("STEP_PASSES", plan.schedule)),
     "depth-first order": trick(
-        partial(suite.model, "logistic"), without("STEP_PASSES", plan.schedule), **_BRIEF
+        partial(suite.model, "logistic"), without("STEP_PASSES", plan.depth_first), **_BRIEF
     ),
-    "results in place": trick(partial(logistic, 3000, 3), declined(assembler, "_overwritten")),
-    "outputs in place": Trick(filtered, replaced(assembler.Assembler, "reserve", lambda *_: set())),
+    "results in place": trick(
+        partial(suite.model, "crossed"), declined(assembler, "_overwritten"), **_BRIEF
+    ),
 }
 
 

@@ -25,13 +25,6 @@ from foerster.engine.array.ufuncs import where
 _LARGEST_ELIMINATION = 100  # its memory grows with the cube of the size
 
 
-def _unless_known(function: Callable[..., Any], a: Any, *args: Any) -> Any:
-    """NumPy's own answer on data: it only compares, so it is portable, and it is not quadratic."""
-    arrays = [x for x in (a, *args) if isinstance(x, Array)]
-    known = all(x.node.known for x in arrays)
-    return on_host(function.__name__, function, (a, *args), {}) if known else None
-
-
 def _last(a: Array, axis: int | None) -> Any:
     return a.ravel() if axis is None else FUNCTIONS["moveaxis"](a, axis, -1)
 
@@ -47,8 +40,8 @@ def argmax(a: Array, axis: int | None = None) -> Array:
 @implements("argsort")
 def argsort(a: Array, axis: int | None = -1) -> Array:
     """The stable order, from a count of the elements below each, which takes quadratic time."""
-    if (found := _unless_known(np.argsort, a, axis, "stable")) is not None:
-        return found
+    if a.node.known:  # NumPy's own only compares, so it is portable, and it is not quadratic
+        return on_host("argsort", np.argsort, a, axis, "stable")
     rows = _last(a, axis)
     ours, theirs, places = rows[..., None], rows[..., None, :], np.arange(rows.shape[-1])
     ranks = total(where(places < places[:, None], theirs <= ours, theirs < ours), -1)
@@ -58,8 +51,8 @@ def argsort(a: Array, axis: int | None = -1) -> Array:
 
 @implements("sort")
 def _sort(a: Array, axis: int | None = -1) -> Array:
-    if (found := _unless_known(np.sort, a, axis)) is not None:
-        return found
+    if a.node.known:
+        return on_host("sort", np.sort, a, axis)
     a, axis = (a.ravel(), 0) if axis is None else (a, axis)
     has_nan = total(a != a, axis, keepdims=True)
     return where(has_nan, math.nan, take_along_axis(a, argsort(a, axis), axis))
@@ -68,8 +61,8 @@ def _sort(a: Array, axis: int | None = -1) -> Array:
 @implements("searchsorted")
 def searchsorted(a: Any, v: Any, side: str = "left") -> Array:
     a, v = as_array(a), as_array(v)
-    if (found := _unless_known(np.searchsorted, a, v, side)) is not None:
-        return found
+    if a.node.known and v.node.known:
+        return on_host("searchsorted", np.searchsorted, a, v, side)
     return total(a < v[..., None] if side == "left" else a <= v[..., None], -1)
 
 
@@ -143,7 +136,7 @@ def _by_elimination(name: str, formula: Callable[..., Any]) -> Callable[..., Any
         if a.shape[-1] <= _LARGEST_ELIMINATION:
             return formula(a, *map(as_array, others))
         use = f"np.linalg.{name} beyond {_LARGEST_ELIMINATION} rows (use fo.math.cho_solve)"
-        return on_host(use, getattr(np.linalg, name), (a, *others), {})
+        return on_host(use, getattr(np.linalg, name), a, *others)
 
     return function
 

@@ -35,7 +35,7 @@ def call_ufunc(ufunc: Any, method: str, /, *args: Any, **options: Any) -> Any:
             return options["out"][0].overwrite(as_array(getattr(ufunc, method)(*args)))
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
     is_traced = name in FUNCTIONS and not ("out" in options or (options and method == "__call__"))
-    function = FUNCTIONS[name] if is_traced else partial(call_on_host, name, getattr(ufunc, method))
+    function = FUNCTIONS[name] if is_traced else partial(on_host, name, getattr(ufunc, method))
     if method == "__call__" and not ufunc.signature:
         return function(*args, **options)
     return intercepted(name, function, args, options)
@@ -47,14 +47,10 @@ def call_function(function: Callable[..., Any], /, *args: Any, **options: Any) -
     if function is np.linalg.trace or function is np.linalg.diagonal:  # these use other axes
         name = f"linalg.{name}"
     if name in _SKIP_MASKED and _is_masked(args[0] if args else options.get("a")):
-        return on_host(name, getattr(np, f"nan{name}"), args, options)
+        return on_host(name, getattr(np, f"nan{name}"), *args, **options)
     if name in FUNCTIONS and _accepts(FUNCTIONS[name], args, options):
         return _sharing_as_numpy(function, FUNCTIONS[name](*args, **options), args, options)
-    return on_host(name, function, args, options)
-
-
-def call_on_host(name: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    return on_host(name, function, args, options)
+    return on_host(name, function, *args, **options)
 
 
 def _sharing_as_numpy(function: Callable[..., Any], result: Any, args: Any, options: Any) -> Any:
@@ -100,7 +96,7 @@ def _is_masked(x: object) -> bool:
     )
 
 
-def on_host(name: str, function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+def on_host(name: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """The result of a function that the engine lacks, from NumPy, which works on data alone."""
     given: list[tuple[Array, np.ndarray]] = []
 
@@ -135,4 +131,4 @@ def on_host(name: str, function: Callable[..., Any], args: Any, options: dict[st
     return getattr(result, "_make", tuple)(map(wrap, result))
 
 
-FUNCTIONS.update(__ufunc__=call_ufunc, __function__=call_function, __host__=call_on_host)
+FUNCTIONS.update(__ufunc__=call_ufunc, __function__=call_function, __host__=on_host)

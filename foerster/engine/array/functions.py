@@ -15,6 +15,7 @@ from foerster.engine.array.dispatch import on_host
 from foerster.engine.array.indexing import getitem
 from foerster.engine.array.traced import FUNCTIONS, Array, as_array, as_shape
 from foerster.engine.array.ufuncs import elementwise, where
+from foerster.engine.array.views import common_kind
 from foerster.engine.graph import Node, rewrite
 
 Axes = int | Sequence[int] | None
@@ -166,7 +167,7 @@ def _mover(function: Callable[..., Any], pads: bool = False) -> Callable[..., Ar
         if not pads:
             return a.like(graph.rearrange(a.node, lambda at: function(at, *args, **options)))
         positions = function(np.arange(1, a.size + 1).reshape(a.shape), *args, **options)
-        return a.like(graph.rearrange(graph.pack([graph.ZERO, a.node]), lambda at: at[positions]))
+        return a.like(graph.pick(graph.pack([graph.ZERO, a.node]), positions))
 
     return move
 
@@ -190,8 +191,7 @@ def concatenate(arrays: Sequence[object], axis: int | None = 0) -> Array:
         next((_labels(p)[a] for p in parts if _labels(p)[a] is not None and a != axis), None)
         for a in range(len(node.shape))
     ]
-    kind = "f" if "f" in kinds else "i" if "i" in kinds else "b"
-    return Array(node, kind).like(node, tuple(labels))
+    return Array(node, common_kind(kinds)).like(node, tuple(labels))
 
 
 @implements("expand_dims")
@@ -237,7 +237,7 @@ def _pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_value
     if mode in ("edge", "reflect", "symmetric", "wrap"):
         return _mover(np.pad)(array, pad_width, mode)
     if mode != "constant":
-        return on_host(f"np.pad in mode {mode!r}", np.pad, (array, pad_width, mode), {})
+        return on_host(f"np.pad in mode {mode!r}", np.pad, array, pad_width, mode)
     fills = as_array(constant_values)
     fills = fills != 0 if (array.kind, fills.kind) == ("b", "i") else fills
     numbers = np.arange(fills.size + array.size)
@@ -268,7 +268,7 @@ def _per_matrix(function: Callable[..., Node], *arrays: Array) -> Array:
 def _sum_of_products(result: Array, *factors: Any) -> Array:
     """The result with NumPy's type, in which truth values multiply as "and" and add as "or"."""
     kinds = {as_array(x).kind for x in factors}
-    return result != 0 if kinds == {"b"} else Array(result.node, min(kinds - {"b"}), result.axes)
+    return result != 0 if kinds == {"b"} else Array(result.node, common_kind(kinds), result.axes)
 
 
 @implements("matmul")
@@ -288,7 +288,7 @@ def matmul(a: object, b: object) -> Array:
 def dot(a: object, b: object) -> Array:
     a, b = as_array(a), as_array(b)
     if b.ndim > 2:
-        return on_host("np.dot beyond two dimensions (use @)", np.dot, (a, b), {})
+        return on_host("np.dot beyond two dimensions (use @)", np.dot, a, b)
     return matmul(a, b) if a.ndim and b.ndim else a * b
 
 
@@ -322,9 +322,7 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = None) -> Array:
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms, letters = inputs.split(","), sorted(set(inputs) - {","})
     if "." in subscripts or any(len(set(term)) < len(term) for term in terms):
-        return on_host(
-            "np.einsum with ... or a repeated axis", np.einsum, (subscripts, *operands), {}
-        )
+        return on_host("np.einsum with ... or a repeated axis", np.einsum, subscripts, *operands)
     output = output if arrow else "".join(c for c in letters if inputs.count(c) == 1)
     letters = [*output, *(c for c in letters if c not in output)]
     product = as_array(1.0)
@@ -367,7 +365,7 @@ FUNCTIONS.update(
     std=lambda a, axis=None, *, ddof=0, keepdims=False: np.sqrt(
         variance(a, axis, ddof=ddof, keepdims=keepdims)
     ),
-    where=lambda *args: where(*args) if len(args) == 3 else on_host("np.where", np.where, args, {}),
+    where=lambda *args: where(*args) if len(args) == 3 else on_host("np.where", np.where, *args),
     shape=lambda a: a.shape,
     ndim=lambda a: a.ndim,
     size=lambda a, axis=None: a.size if axis is None else a.shape[axis],

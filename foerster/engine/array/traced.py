@@ -216,9 +216,7 @@ class Array(Shared):
         return self.concrete(".tolist()").tolist()
 
     def copy(self) -> Array:
-        result = Array(self.node, self.kind, self.axes)
-        result.grouping = self.grouping
-        return result
+        return self.like(self.node, self.axes)
 
     __copy__ = copy
 

@@ -12,6 +12,7 @@ import numpy as np
 from foerster.engine import graph
 from foerster.engine.array.dispatch import on_host
 from foerster.engine.array.traced import FUNCTIONS, Array, as_array
+from foerster.engine.array.views import common_kind
 from foerster.engine.graph.complements import shortfall
 from foerster.engine.graph.operations import OPERATIONS
 from foerster.engine.graph.values import value
@@ -47,18 +48,12 @@ def elementwise(op: str, *operands: object) -> Array:
         result.kind = "b"
     elif op in _KEEP_WHOLE and arrays[-1].kind != "f":
         kinds = {array.kind for array in arrays[op == "where" :]}
-        result.kind = (
-            "f" if "f" in kinds else "i" if "i" in kinds or op not in _KEEP_TRUTHS else "b"
-        )
+        result.kind = common_kind(kinds if op in _KEEP_TRUTHS else {*kinds, "i"})
     for array in arrays:
         if array.axes:
             result.axes = _merged_axes(arrays, result.ndim)
             break
     return result
-
-
-def _primitive(op: str) -> Callable[..., Array]:
-    return lambda *operands: elementwise(op, *operands)
 
 
 where, gate = partial(elementwise, "where"), partial(elementwise, "gate")
@@ -89,7 +84,7 @@ def _bitwise(name: str, logical: str) -> Callable[..., Array]:
         arrays = list(map(as_array, operands))
         whole = [x for x in arrays if x.kind == "i"]
         if any(((x < 0) | (x > 1)).any() for x in (np.array(x) for x in whole if x.node.known)):
-            return on_host(name, getattr(np, name), arrays, {})
+            return on_host(name, getattr(np, name), *arrays)
         if whole and name == "invert":
             raise TypeError(
                 "In NumPy, ~x of whole numbers is -x - 1, even of zeros and ones. Write x == 0."
@@ -209,7 +204,7 @@ _PRIMITIVES = (
     "minimum", "where", "floor", "fmod", "exp", "expm1", "log1p", "tanh", "sin", "cos", "arcsin",
     "arctan", "erf", "erfc", "erfcx", "ndtr", "log_ndtr", "ndtri", "gammaln",
 )  # fmt: skip
-FUNCTIONS.update({name: _primitive(name) for name in _PRIMITIVES})
+FUNCTIONS.update({name: partial(elementwise, name) for name in _PRIMITIVES})
 FUNCTIONS.update(
     {op: _comparison(op) for op in _TRUTHS},
     add=_add,
@@ -217,9 +212,9 @@ FUNCTIONS.update(
     log=_log,
     power=_power,
     positive=lambda x: x.copy(),
-    fabs=_primitive("absolute"),
-    float_power=_primitive("power"),
-    psi=_primitive("digamma"),
+    fabs=partial(elementwise, "absolute"),
+    float_power=partial(elementwise, "power"),
+    psi=partial(elementwise, "digamma"),
     greater=_comparison("less", flip=True),
     greater_equal=_comparison("less_equal", flip=True),
     logical_and=lambda a, b: _as_truth(_truth(a) * _truth(b)),

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -23,6 +23,11 @@ from foerster.engine.graph.values import value
 # so that a loop of assignments takes linear time.
 _SMALL_PART = 1 / 16
 _ASSIGNED = "out[i] = ..."
+
+
+def common_kind(kinds: Iterable[str]) -> str:
+    """The kind that can hold all of these, as NumPy promotes them."""
+    return min(kinds, key="fib".index)
 
 
 class Loan(NamedTuple):
@@ -150,7 +155,7 @@ class Shared:
         """`self[key] = new`. The key holds plain arrays, which are the values of `indexes`."""
         owner, memory, source = self.owner, self._shared_memory(), new.node
         self.require_current()
-        kind, size = min(owner.kind, new.kind, key="fib".index), math.prod(owner.shape)
+        kind, size = common_kind([owner.kind, new.kind]), math.prod(owner.shape)
         is_whole = self is owner and key is ...
         is_small = indexes or np.broadcast_to(0, self.shape)[key].size < _SMALL_PART * size
         is_drafted = is_small and source.known and bool(owner._draft or owner.node.known)
@@ -178,7 +183,7 @@ class Shared:
         if (is_kept := places < 0).all():
             return self.owner.node
         if source.size > 1 or not is_kept.any():
-            source = graph.rearrange(source, lambda at: at.ravel()[np.maximum(places, 0)])
+            source = graph.pick(source, np.maximum(places, 0))
         if not is_kept.any():
             return source
         source = graph.reshape(source, ()) if source.size == 1 else source

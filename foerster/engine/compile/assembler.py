@@ -101,7 +101,7 @@ class Assembler:
     def assemble(self, outputs: Sequence[Node], inputs: dict[Node, int]) -> list[int]:
         """The places of `outputs`, once the code that it emits for them has run."""
         steps, results = self.plan(outputs, inputs)
-        kept = self.reserve(results[0]) | {step.owner for step in results}
+        kept = {step.owner for step in results}
         last_readers = {arg.owner: step for step in steps if step.op != "view" for arg in step.args}
         for step in steps:
             if step.op == "known":
@@ -116,10 +116,9 @@ class Assembler:
                     for x in {arg.owner: None for arg in step.args}
                     if last_readers[x] is step and x not in kept and x.op not in ("known", "input")
                 ]
-                if not step.place and (old := _overwritten(step, dying)):
-                    step.place = old.place
+                if old := _overwritten(step, dying):
                     dying.remove(old)
-                step.place = step.place or self.allocate(step.node.size)
+                step.place = old.place if old else self.allocate(step.node.size)
                 if step.node.size:
                     HANDLERS[step.op](self, step)
                 if step.node.size == 1 and step.op not in _FILLS_A_VECTOR:
@@ -127,18 +126,6 @@ class Assembler:
                 for dead in dying:
                     self.free[room_for(dead.node.size)].append(dead.place)
         return [self.place(step) for step in results]
-
-    def reserve(self, result: Step) -> set[Step]:
-        """The pieces that are made in their pack, which they cannot overrun if whole vectors."""
-        reserved = set()
-        if result.op == "pack" and not any(arg.node.size % WIDTH for arg in result.args):
-            result.place = place = self.allocate(result.node.size)
-            for arg in result.args:
-                if arg.op in FORMULAS and arg.node.size and arg not in reserved:
-                    arg.place = place
-                    reserved.add(arg)
-                place += arg.node.size
-        return reserved
 
     def place(self, step: Step) -> int:
         if step.op != "known":

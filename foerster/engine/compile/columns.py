@@ -76,10 +76,7 @@ class _Splitter:
 
     def _joined(self, columns: list[Node], shape: graph.Shape, axis: int = 1) -> Node:
         """The array that has these columns or, if `axis` is 0, these rows."""
-        n = shape[1 - axis]
-        packed = reshape(
-            graph.pack([graph.broadcast_to(x, (n,)) for x in columns]), (len(columns), n)
-        )
+        packed = graph.stack(columns, (shape[1 - axis],))
         self.split.add(joined := reshape(transpose(packed) if axis else packed, shape))
         return joined
 
@@ -136,10 +133,8 @@ class _Splitter:
         if node.op != "solve_triangular" or first.size > _MOST_PRODUCTS:
             return None
         inverse = graph.solve_lower(first, graph.constant(np.eye(k)))
-        rows, weights = (
-            _columns(transpose(node.args[1]), k),
-            graph.split(inverse, [()] * first.size),
-        )
+        rows = _columns(transpose(node.args[1]), k)
+        weights = graph.split(inverse, [()] * first.size)
         products = (zip(rows, weights[i * k : i * k + i + 1]) for i in range(k))
         solved = [graph.add_all([x * weight for x, weight in pairs]) for pairs in products]
         return self._joined(solved, node.shape, 0)

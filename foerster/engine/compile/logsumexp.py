@@ -33,8 +33,7 @@ def gather_logaddexp(outputs: Sequence[Node], fewest: int = 3) -> list[Node]:
         if node in links:
             chains[node] = terms
         elif len(terms) >= fewest:
-            stacked = graph.pack([graph.broadcast_to(x, node.shape) for x in terms])
-            return graph.reduce("logsumexp", reshape(stacked, (len(terms), *node.shape)), 0)
+            return graph.reduce("logsumexp", graph.stack(terms, node.shape), 0)
         return None
 
     return transform(outputs, gather, ["add_logs"])

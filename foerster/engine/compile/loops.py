@@ -72,14 +72,9 @@ def as_log_recurrence(loop: Node) -> Node | None:
         _adds_copies(outside, totals[0], places) and _adds_copies(inside, state, places.repeat(k))
     ):
         return None
-    a, b = _at_zero(
-        loop, matrix, graph.broadcast_to(coefficient_of(ONE, outside or (), (k,)), (k,))
-    )
-    start, b, sizes = (
-        loop.args[0],
-        reshape(b, (b.size,)),
-        Sizes(steps, k, k * k * (len(a.shape) > 2)),
-    )
+    offset = graph.broadcast_to(coefficient_of(ONE, outside or (), (k,)), (k,))
+    a, b = _at_zero(loop, matrix, offset)
+    start, b, sizes = loop.args[0], graph.pack([b]), Sizes(steps, k, k * k * (len(a.shape) > 2))
     c = graph.pack([start, graph.segment(b, 0, (b.size - k,))])
     u = Node("log_recurrence", (a, c), (sizes.forward,), sizes)
     return _packed([start, graph.segment(u, k, b.shape) + b])

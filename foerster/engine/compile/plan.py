@@ -124,8 +124,10 @@ def fuse(steps: list[Step], results: list[Step]) -> list[Step]:
     return kept[::-1]
 
 
-def _depth_first(steps: list[Step]) -> list[Step]:
+def depth_first(steps: list[Step], results: list[Step]) -> list[Step]:
     """The steps, with whatever reads a long array run while that is still in cache."""
+    if sum([step.node.size for step in steps if step.node.size >= _LONG]) <= _CACHED:
+        return steps
     readers: dict[Step, list[Step]] = {step: [] for step in steps}
     waiting = {step: len(step.args) for step in steps}
     after_long: set[Step] = set()
@@ -148,17 +150,3 @@ def _depth_first(steps: list[Step]) -> list[Step]:
                 if waiting[reader] == 0 and step in after_long:
                     ready.append(reader)
     return ordered
-
-
-def _breadth_first(steps: list[Step]) -> list[Step]:
-    """The steps by their depth, so that neighbours are independent and the CPU can overlap them."""
-    depths: dict[Step, int] = {}
-    for step in steps:
-        depths[step] = 1 + max(map(depths.__getitem__, step.args)) if step.args else 1
-    return sorted(steps, key=depths.__getitem__)
-
-
-def schedule(steps: list[Step], results: list[Step]) -> list[Step]:
-    """The steps in an order that suits the size of their arrays."""
-    in_long_arrays = sum([step.node.size for step in steps if step.node.size >= _LONG])
-    return _depth_first(steps) if in_long_arrays > _CACHED else _breadth_first(steps)

@@ -196,12 +196,10 @@ def _in_blocks(terms: list[Term]) -> list[Term]:
 
 def _by_size(rewrite: Callable[[list[Term]], list[Term]], terms: list[Term]) -> list[Term]:
     """The terms, with the long ones of each length rewritten together."""
-    short: list[Term] = []
-    long: dict[int, list[Term]] = defaultdict(list)
-    for term in terms:
-        x = term[1]
-        (short if x.known or x.size < _FEWEST_ROWS else long[x.size]).append(term)
-    return short + [term for alike in long.values() for term in rewrite(alike)]
+    alike: dict[int, list[Term]] = defaultdict(list)
+    for scale, x in terms:
+        alike[0 if x.known or x.size < _FEWEST_ROWS else x.size].append((scale, x))
+    return alike.pop(0, []) + [term for long in alike.values() for term in rewrite(long)]
 
 
 def least_squares(terms: list[Term]) -> list[Term]:

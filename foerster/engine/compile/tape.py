@@ -27,7 +27,7 @@ GRAPH_PASSES: list[Callable[[Sequence[Node]], list[Node]]] = [
     columns.by_columns,
 ]
 TERM_PASSES = [terms.without_roots, rows.least_squares, rows.merge_rows, rows.in_blocks]
-STEP_PASSES = [plan.fuse, plan.schedule]
+STEP_PASSES = [plan.fuse, plan.depth_first]
 
 
 def total(arrays: Iterable[Node], condensed: bool = True) -> tuple[Node, Node]:

@@ -44,13 +44,14 @@ class Node:
     `op` names a row of the table of operations, which gives the type of its parameters, `attr`.
     """
 
-    __slots__ = ("args", "attr", "cached", "complement", "known", "op", "shape", "size")
+    __slots__ = ("args", "attr", "bounds", "cached", "complement", "known", "op", "shape", "size")
 
     def __init__(self, op: str, args: tuple[Node, ...], shape: Shape, attr: object = None) -> None:
         self.op, self.args, self.shape = op, args, shape
         self.attr: Any = attr
         self.size = math.prod(shape) if shape else 1
         self.cached: Any = None
+        self.bounds: tuple[float, float] | None = None
         self.complement: Node | None = None
         self.known = bool(args)
         for arg in args:
@@ -214,26 +215,24 @@ def dependents(nodes: Sequence[Node], sources: Iterable[Node]) -> set[Node]:
 # Elementwise operations. Each identity returns an equivalent that is cheaper or more accurate than
 # its operation, or None.
 
+Identity = Callable[..., Node | None]
 _common_shape = lru_cache(maxsize=256)(np.broadcast_shapes)
 _POWERS = {2.0: "square", 0.5: "sqrt", -1.0: "reciprocal"}
 
 
-def _add(a: Node, b: Node) -> Node | None:
-    if a.op == b.op == "literal":
-        return _literal(a.attr + b.attr)
-    return b if a is ZERO else a if b is ZERO else None
+def _commutative(fold: Callable[[float, float], float], neutral: Node) -> Identity:
+    def identity(a: Node, b: Node) -> Node | None:
+        if a.op == b.op == "literal":
+            return _literal(fold(a.attr, b.attr))
+        return b if a is neutral else a if b is neutral else None
+
+    return identity
 
 
 def _subtract(a: Node, b: Node) -> Node | None:
     if a.op == b.op == "literal":
         return _literal(a.attr - b.attr)
     return a if b is ZERO else -b if a is ZERO else None
-
-
-def _multiply(a: Node, b: Node) -> Node | None:
-    if a.op == b.op == "literal":
-        return _literal(a.attr * b.attr)
-    return b if a is ONE else a if b is ONE else None
 
 
 def _divide(a: Node, b: Node) -> Node | None:
@@ -280,10 +279,10 @@ def _log_tail(p: Node, is_complement: bool) -> Node | None:
     return apply("log_ndtr", -p.args[0] if is_complement else p.args[0]) if p.op == "ndtr" else None
 
 
-_IDENTITIES: dict[str, Callable[..., Node | None]] = {
-    "add": _add,
+_IDENTITIES: dict[str, Identity] = {
+    "add": _commutative(operator.add, ZERO),
     "subtract": _subtract,
-    "multiply": _multiply,
+    "multiply": _commutative(operator.mul, ONE),
     "divide": _divide,
     "negative": _negative,
     "square": _square,
@@ -376,9 +375,8 @@ def broadcast_to(x: Node, shape: Shape) -> Node:
 def reduce(op: str, x: Node, axis: int) -> Node:
     """The "sum", "max" or "logsumexp" along an axis."""
     shape = x.shape[:axis] + x.shape[axis + 1 :]
-    return (
-        reshape(x, shape) if x.shape[axis] == 1 else Node(op, (x,), shape, _around(x.shape, axis))
-    )
+    along = _around(x.shape, axis)
+    return reshape(x, shape) if along.n == 1 else Node(op, (x,), shape, along)
 
 
 def sum_all(x: Node) -> Node:
@@ -427,6 +425,11 @@ def pack(pieces: Sequence[Node]) -> Node:
     return Node("pack", tuple(pieces), starts[-1:], starts)
 
 
+def stack(pieces: Sequence[Node], shape: Shape) -> Node:
+    """The pieces, each broadcast to this shape, along a new first axis."""
+    return reshape(pack([broadcast_to(x, shape) for x in pieces]), (len(pieces), *shape))
+
+
 def take(x: Node, index: Node) -> Node:
     """x[index], along the first axis."""
     return Node("take", (x, index), index.shape + x.shape[1:], math.prod(x.shape[1:]))
@@ -434,7 +437,11 @@ def take(x: Node, index: Node) -> Node:
 
 def rearrange(x: Node, how: Callable[[np.ndarray], np.ndarray]) -> Node:
     """`how(x)`, for a NumPy function that only moves elements. It is run on their positions."""
-    positions = np.asarray(how(np.arange(x.size).reshape(x.shape)))
+    return pick(x, np.asarray(how(np.arange(x.size).reshape(x.shape))))
+
+
+def pick(x: Node, positions: np.ndarray) -> Node:
+    """`x.flat[positions]`, as a segment or as a take of whole rows where it is one."""
     flat = positions.ravel()
     if flat.size < 2 or (flat[1:] - flat[:-1] == 1).all():
         return segment(x, int(flat[0]) if flat.size else 0, positions.shape)
@@ -457,13 +464,8 @@ def concatenate(pieces: Sequence[Node], axis: int) -> Node:
     packed = pack(pieces)
     if len({p.shape[:axis] + p.shape[axis + 1 :] for p in pieces}) == 1 and axis == 0:
         return reshape(packed, (sum(p.shape[0] for p in pieces), *pieces[0].shape[1:]))
-    ends = np.cumsum([piece.size for piece in pieces])[:-1]
-    return rearrange(
-        packed,
-        lambda at: np.concatenate(
-            [part.reshape(piece.shape) for part, piece in zip(np.split(at, ends), pieces)], axis
-        ),
-    )
+    places = np.split(np.arange(packed.size), np.cumsum([piece.size for piece in pieces])[:-1])
+    return pick(packed, np.concatenate([x.reshape(p.shape) for x, p in zip(places, pieces)], axis))
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -509,14 +511,10 @@ def repeat(x: Node, length: int) -> Node:
 def batch_first(x: Node) -> Node:
     """x with its last axis moved to the front."""
     *shape, length = x.shape
-    if not shape:
-        return x
     return reshape(transpose(reshape(x, (math.prod(shape), length))), (length, *shape))
 
 
 def batch_last(x: Node) -> Node:
     """x with its first axis moved to the end."""
     length, *shape = x.shape
-    if not shape:
-        return x
     return reshape(transpose(reshape(x, (length, math.prod(shape)))), (*shape, length))

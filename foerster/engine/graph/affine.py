@@ -113,9 +113,7 @@ def _of(x: Node, forms: dict[Node, list[Term]], varying: set[Node], most: int) -
     which = group.start or 0
     terms = forms[x.args[which]]
     if row.kind == "elementwise":
-        return (
-            [_multiple(x, which, others[0], term) for term in terms] if others else _sum(x, forms)
-        )
+        return [_multiple(x, which, others[0], t) for t in terms] if others else _sum(x, forms)
     if row.summands:
         found = row.summands(x, which, most // _reads(terms))
         return found and [_read(term, *found) for term in terms]

@@ -6,14 +6,18 @@ from foerster.engine.graph.rules import REAL, Range
 from foerster.engine.graph.values import value
 
 
-def bounds(node: Node, ranges: dict[Node, Range]) -> Range:
-    """An interval that holds every element that is not NaN. `ranges` remembers what is found."""
+def bounds(node: Node, ranges: object = None) -> Range:
+    """An interval that holds every element that is not NaN.
+
+    It is kept on the node, so that asking at each step of a loop takes linear time. `ranges` is
+    not read.
+    """
 
     def is_leaf(x: Node) -> bool:
-        return x.known or x in ranges or type(OPERATIONS[x.op].range) is tuple
+        return x.known or x.bounds is not None or type(OPERATIONS[x.op].range) is tuple
 
-    for part in () if node in ranges else order([node], is_leaf):
-        if part in ranges:
+    for part in () if node.bounds else order([node], is_leaf):
+        if part.bounds:
             continue
         found = OPERATIONS[part.op].range
         if part.known and part.size == 1:
@@ -21,6 +25,6 @@ def bounds(node: Node, ranges: dict[Node, Range]) -> Range:
         elif part.known:
             found = (float(value(part).min()), float(value(part).max())) if part.size else REAL
         elif callable(found):
-            found = found(*[ranges[arg] for arg in part.args])
-        ranges[part] = found if found[0] <= found[1] else REAL
-    return ranges[node]
+            found = found(*[arg.bounds for arg in part.args])
+        part.bounds = found if found[0] <= found[1] else REAL
+    return node.bounds or REAL

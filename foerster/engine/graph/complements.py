@@ -70,7 +70,7 @@ def _of_sum(p: Node, top: float, depth: int) -> Node | None:
 def _of_product(a: Node, b: Node, depth: int) -> Node | None:
     """1 - a b for two chances: the first fails, or it holds and the second fails."""
     first, second = (shortfall(x, 1.0, depth) for x in (a, b))
-    if first and second and all(max(map(abs, bounds(x, {}))) <= 1 for x in (a, b)):
+    if first and second and all(max(map(abs, bounds(x))) <= 1 for x in (a, b)):
         return first + a * second
     return None
 

@@ -207,7 +207,7 @@ _TABLE: dict[str, Operation] = {
     "arctan": _saturating(lambda y, x: (_over(x * x + 1),)),
     "tanh": _saturating(
         lambda y, x: (1 - y * y,),
-        range=_SIGNED_UNIT,
+        range=rules.sigmoid_range(*_SIGNED_UNIT),
         complement=lambda x: apply("expit", x * -2.0, apply("decay", x * 2.0)) * 2.0,
     ),
     # These take exp(-|x|), or exp(-|a - b|), as their last operand, so that a function and its
@@ -236,14 +236,14 @@ _TABLE: dict[str, Operation] = {
     # Special functions
     "erf": _saturating(
         lambda y, x: (2 / _ROOT_PI, _bell(x, 1)),
-        range=_SIGNED_UNIT,
+        range=rules.sigmoid_range(*_SIGNED_UNIT),
         complement=lambda x: apply("ndtr", x * -math.sqrt(2)) * 2.0,
     ),
     "erfc": _saturating(lambda y, x: (-2 / _ROOT_PI, _bell(x, 1))),
     "erfcx": _saturating(lambda y, x: (2.0, x * y - 1 / _ROOT_PI)),
     "ndtr": _saturating(
         lambda y, x: (1 / _ROOT_TWO_PI, _bell(x, 0.5)),
-        range=_UNIT,
+        range=rules.sigmoid_range(*_UNIT),
         complement=lambda x: apply("ndtr", -x),
     ),
     "log_ndtr": _saturating(

@@ -52,8 +52,4 @@ def elements(node: Node, positions: np.ndarray) -> Node:
     x, at = source_of(node, positions, graph.is_known)
     if at.size and at.min() == at.max():
         return graph.segment(x, int(at[0]), ())
-    if x.known:
-        return graph.with_value("constant", value(x).ravel()[at])
-    if at.size and (at[1:] - at[:-1] == 1).all():
-        return graph.segment(x, int(at[0]), at.shape)
-    return graph.take(graph.reshape(x, (x.size,)), graph.constant(at))
+    return graph.with_value("constant", value(x).ravel()[at]) if x.known else graph.pick(x, at)

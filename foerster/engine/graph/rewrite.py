@@ -86,15 +86,13 @@ class Batch:
         row, shape = OPERATIONS[node.op], (*node.shape, self.length)
         varies = [self.stacked[arg] for arg in node.args]
         if row.kind != "elementwise":
-            return (
-                row.batch(node, varies, shape) if row.batch else self._one_at_a_time(node, varies)
-            )
+            return row.batch(node, varies, shape) if row.batch else self._in_turn(node, varies)
         args = [
             v or (reshape(x, (*x.shape, 1)) if x.shape else x) for v, x in zip(varies, node.args)
         ]
         return graph.broadcast_to(graph.apply(node.op, *args), shape)
 
-    def _one_at_a_time(self, node: Node, varies: list[Node | None]) -> Node:
+    def _in_turn(self, node: Node, varies: list[Node | None]) -> Node:
         args = tuple(graph.placeholder(arg.shape) for arg in node.args)
         rows = {arg: stack for arg, stack in zip(args, varies) if stack is not None}
         closures = {arg: old for arg, old in zip(args, node.args) if arg not in rows}
@@ -135,12 +133,10 @@ def _in_one_pass(
         for x in form
     ):
         return None
-    (factor, term), axis = (
-        (coefficient_of(x, form, step.shape) for x in (state, ONE)),
-        len(state.shape),
-    )
+    factor, term = (coefficient_of(x, form, step.shape) for x in (state, ONE))
     terms = stack(graph.broadcast_to(term, state.shape))
     if factor is ZERO or factor is ONE:
+        axis = len(state.shape)
         history = graph.concatenate([reshape(start, (*state.shape, 1)), terms], axis)
         return graph.cumsum(history, axis) if factor is ONE else history
     if state.size != 1:

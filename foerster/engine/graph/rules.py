@@ -41,6 +41,12 @@ def if_positive(*ranges: Range) -> Range:
     return POSITIVE if hull(*ranges)[0] >= 0 else REAL
 
 
+def sigmoid_range(low: float, high: float) -> Callable[[Range], Range]:
+    """The rule for a function that rises from `low` to `high`, and is halfway there at 0."""
+    middle = (low + high) / 2
+    return lambda a: (middle if a[0] >= 0 else low, middle if a[1] <= 0 else high)
+
+
 # Partial derivatives
 
 

@@ -11,8 +11,10 @@ from foerster.engine import graph
 from foerster.engine.array.context import tracing
 from foerster.engine.array.traced import Array, data
 from foerster.engine.compile.assembler import HANDLERS
+from foerster.engine.compile.tape import lower
 from foerster.engine.graph import rewrite
 from foerster.engine.graph.affine import affine, coefficient_of
+from foerster.engine.graph.bounds import bounds
 from foerster.engine.graph.operations import OPERATIONS
 from foerster.engine.graph.provenance import elements, origins, source_of
 from foerster.engine.graph.values import value
@@ -127,3 +129,15 @@ def test_a_listener_sees_each_call_that_can_drop_an_axis():
         found = [np.exp(x) + 1, x.sum(0), np.add.reduce(x), x @ M, X.T @ x, x[1], x.nonzero()[0]]
     assert Listener.names == ["sum", "add.reduce", "matmul", "matmul", "getitem", "nonzero"]
     close(value(found[1].node), X.sum(0))
+
+
+@pytest.mark.parametrize("sign", [1.0, -1.0, np.array([1.0, -1.0])])
+@pytest.mark.parametrize(("op", "low"), [("ndtr", 0), ("erf", -1), ("tanh", -1)])
+def test_a_sigmoid_of_one_sign_keeps_to_half_of_its_range(op, low, sign):
+    x = graph.placeholder((2,))
+    y = graph.apply(op, graph.apply("exp", x) * graph.constant(sign))
+    middle = (low + 1) / 2
+    expected = (middle if np.all(sign > 0) else low, middle if np.all(sign < 0) else 1)
+    assert bounds(y) == expected
+    found = lower(x, y).map(np.linspace(-800, 800, 8000).reshape(-1, 2))
+    assert (found.min(), found.max()) == expected
