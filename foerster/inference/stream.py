@@ -18,6 +18,8 @@ from foerster.model.columns import bind_rows, joined, raw
 from foerster.model.fingerprint import Fingerprint, compare, fingerprint
 from foerster.model.labels import Column
 from foerster.model.rows.axes import Continuation
+from foerster.model.rows.comparison import require_same_law
+from foerster.model.rows.new_rows import NewRows
 from foerster.model.rows.next_steps import NextSteps, Rows
 from foerster.model.trace import Model, Site, Trace, as_model
 from foerster.options import choose_seed
@@ -265,7 +267,10 @@ class _Batching(Stream):
         ]:
             raise ValueError(f"The new rows lack the columns {', '.join(absent)}.")
         model = model.replace({name: joined(old[name], raw(x)) for name, x in new.items()})
-        post = self.method.update(self._post, self._continuation.trace(model), self._run)
+        trace, fitted = self._continuation.trace(model), self._post.fitted("push")
+        post = self.method.update(self._post, trace, self._run)
+        before, after = (NewRows(x, fitted, fitted) for x in (fitted, trace))
+        require_same_law(before, after, self._post.table[0], is_strict=False)
         if not (post.verdict.ok or self._has_warned):
             _warn(post.verdict)
         self._accept(post)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,10 +20,9 @@ from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node, Shape, rewrite
 
 Place = tuple[object, ...]  # a function's name, and the stack of the code that called it
+Key = tuple[Place, int | None]  # with the call's turn there, or None for every turn
 # These pass a model's own calls on. A call from any other part of the package is not the model's.
 _RELAYS = ("foerster.engine.", "foerster.math", "foerster.model.data", "numpy.")
-# These put a piece of a series, such as its first value, among its rows.
-_JOINS = ("concatenate", "append", "hstack", "vstack", "insert", "diff")
 
 
 class Call(NamedTuple):
@@ -47,24 +46,25 @@ class Call(NamedTuple):
 
 
 class Constants(NamedTuple):
-    """The calls to answer from the fit, by place and turn (None: at every turn).
+    """The calls to answer from the fit.
 
-    The sites in `totals` have no row axis, so that for them all is computed afresh.
+    The sites in `totals` have no row axis, so theirs are computed afresh. `columns` hold the rows.
     """
 
-    kept: Mapping[tuple[Place, int | None], Call] = {}
+    kept: Mapping[Key, Call] = {}
     totals: frozenset[str] = frozenset()
+    columns: frozenset[str] = frozenset()
     same_settings_only: bool = False
 
 
 class Listener:
     """The calls of one trace. `borrowed` maps placeholders to the fit's formulas in latents."""
 
-    def __init__(self, constants: Constants | None = None, starts_anew: bool = False) -> None:
-        self.constants, self.starts_anew = constants or Constants(), starts_anew
+    def __init__(self, constants: Constants | None = None) -> None:
+        self.constants = constants or Constants()
         self.calls: dict[Place, list[Call]] = defaultdict(list)
         self.borrowed: dict[Node, Node] = {}
-        self.first_rows: dict[Node, Callable[[], Node]] = {}
+        self.keys: dict[Node, Key] = {}  # of each answer from the fit
         self.statistics: dict[Node, Callable[[], Node]] = {}  # of outcomes, which are simulated
         self.summaries: dict[Node, Callable[[], Node]] = {}  # all that was answered from the fit
 
@@ -73,17 +73,15 @@ class Listener:
     ) -> Any:
         if (stack := _models_stack()) is None:
             return function(*args, **options)
-        if name in _JOINS and self.starts_anew:
-            own = partial(_map_arrays, self._own_piece)
-            args, options = own(args), {key: own(x) for key, x in options.items()}
         place, leaves = (name, *stack), _flat((*args, *options.values()))
         arrays = [x for x in leaves if np.ndim(x)]
         settings = repr([x for x in leaves if not (isinstance(x, Array) or np.ndim(x))])
         calls, kept = self.calls[place], self.constants.kept
-        call = kept.get((place, len(calls))) or kept.get((place, None))
+        key = (place, len(calls) if (place, len(calls)) in kept else None)
+        call = kept.get(key)
         if call and not (self.constants.same_settings_only and call.settings != settings):
             args = _map_arrays(Array.copy, args)  # the model may write to them later
-            result = self._answer(name, call, partial(function, *args, **options))
+            result = self._answer(key, call, partial(function, *args, **options))
         else:
             result = function(*args, **options)
         parts = result if isinstance(result, tuple) else (result,)
@@ -93,45 +91,53 @@ class Listener:
             calls.append(Call(shapes, settings, _map_arrays(Array.copy, result), drops))
         return result
 
-    def _own_piece(self, x: Array) -> Array:
-        """x of the new rows, if it is only some single rows, as the first in a padded lag is."""
-        nodes = graph.order([x.node], lambda node: node.op == "summary")
-        return x if any(node.op == "data" for node in nodes) else afresh(self.first_rows, x)
-
-    def _answer(self, name: str, call: Call, compute: Callable[[], Any]) -> Any:
+    def _answer(self, key: Key, call: Call, compute: Callable[[], Any]) -> Any:
         """The fitted result, in nodes of its own, so that some uses can compute it afresh."""
         answers = []
         for place, x in enumerate(call.parts):
             if x.node.known:
-                node = graph.with_value("summary", value(x.node), (x.node,), name)
+                node = graph.with_value("summary", value(x.node), (x.node,), key[0][0])
             else:
                 self.borrowed[node := graph.placeholder(x.shape)] = x.node
             self.summaries[node] = fresh = partial(_part, compute, place)
-            if name == "getitem":
-                self.first_rows[node] = fresh
+            self.keys[node] = key
             if any(y.op == "observed" for y in graph.order([x.node])):
                 self.statistics[node] = fresh
             answers.append(x.like(node, x.axes))
         return _map_arrays(lambda _: answers.pop(0), call.result)
 
 
-def afresh(formulas: Mapping[Node, Callable[[], Node]], x: Array) -> Array:
-    """x, with each of these answers from the fit computed from the new rows instead."""
-    nodes = graph.order([x.node], lambda node: node.op == "summary") if formulas else []
-    given = {node: node for node in nodes if node.op == "summary"}
-    given |= {n: afresh(formulas, Array(formulas[n]())).node for n in nodes if n in formulas}
+def afresh(
+    formulas: Mapping[Node, Callable[[], Node]], columns: Collection[str], x: Array
+) -> Array:
+    """x, with each of these answers from the fit computed from the new rows instead.
+
+    An answer that goes into a latent term for each row belongs to the rows, and stays.
+    """
+    nodes = graph.order([x.node], is_summary) if formulas else []
+    rows = {node for node in nodes if node.op == "data" and node.attr.name in columns}
+    on_rows = rewrite.dependents([node for node in nodes if not is_summary(node)], rows)
+    kept = {node for node in on_rows if node.shape and not node.known}
+    given = {node: node for node in nodes if is_summary(node) or node in kept}
+    for node in filter(formulas.__contains__, graph.order([x.node], given.__contains__)):
+        given[node] = afresh(formulas, columns, Array(formulas[node]())).node
     return x.like(rewrite.substitute([x.node], given)[0], x.axes) if given else x
+
+
+def is_summary(node: Node) -> bool:
+    """Whether it keeps its fitted value, and so reads no row."""
+    return node.op == "summary"
 
 
 def dropping_calls(
     fitted: Listener, longer: Sequence[Listener], of: Callable[..., bool] = all
-) -> dict[tuple[Place, int | None], Call]:
+) -> dict[Key, Call]:
     """The calls whose arrays grow with the rows, and whose result does not.
 
     Each of `longer` is a trace with more rows along one axis, of which a call must drop `all`, or
     `any`. A place that is reached once for each row counts only if it gives one value throughout.
     """
-    kept: dict[tuple[Place, int | None], Call] = {}
+    kept: dict[Key, Call] = {}
     for place, calls in fitted.calls.items():
         others = [x.calls.get(place, []) for x in longer]
         is_per_row = any(len(x) != len(calls) for x in others)

@@ -38,6 +38,11 @@ def reads(items: Iterable[Site | Scan]) -> list[Node]:
     return found
 
 
+def outputs_of(trace: Trace) -> list[Node]:
+    """All that a model's sites and scans read, and all that it returns."""
+    return [*reads(trace.items), *(x.node for x in trace.returned.values())]
+
+
 def step_reads(scan: Scan) -> list[Node]:
     return [*reads(scan.items), *scan.following]
 

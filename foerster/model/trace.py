@@ -121,9 +121,13 @@ class Trace:
         return (site for site in self.sites.values() if site.role == role)
 
     def add(self, item: Site | Scan) -> None:
-        if self.listener is not None:
-            _compute_afresh(self.listener, item)
         if isinstance(item, Site):
+            if self.listener and item.name in self.listener.constants.totals:
+                own = functools.partial(
+                    afresh, self.listener.summaries, self.listener.constants.columns
+                )
+                item.dist = item.dist and item.dist.map(own)
+                item.value = None if item.value is None else own(item.value)
             if item.name in self.sites:
                 raise ValueError(
                     f"The site name {item.name!r} is used twice. In a loop, name each by a tuple "
@@ -163,17 +167,6 @@ class Trace:
                     "traced only once. Carry that array in the state."
                 )
             target.serial_number = next(serial_numbers)  # the step's own copy
-
-
-def _compute_afresh(listener: Listener, item: Site | Scan) -> None:
-    """Take back the fit's constants from a total, and from the start of a series of its own."""
-    if isinstance(item, Scan):
-        formulas = listener.first_rows if listener.starts_anew else {}
-        item.starts = {x: afresh(formulas, Array(start)).node for x, start in item.starts.items()}
-    elif item.name in listener.constants.totals:
-        own = functools.partial(afresh, listener.summaries)
-        item.dist = item.dist and item.dist.map(own)
-        item.value = None if item.value is None else own(item.value)
 
 
 def _users_line() -> tuple[str, int, str]:
@@ -270,7 +263,7 @@ class Model:
                 name, site = site_name(key), trace.sites.get(site_name(key))
                 if site is None:
                     statistics = listener.statistics if listener else {}
-                    trace.returned[name] = afresh(statistics, as_array(result).copy())
+                    trace.returned[name] = afresh(statistics, (), as_array(result).copy())
                 elif as_array(result).node is not site.result.node:
                     raise ValueError(f"{name!r} names both a site and a returned value.")
             while trace.loans:

@@ -81,7 +81,7 @@ def _future(post: Fit, series: Series, steps: int, given: dict[str, Any]) -> Sca
         ahead = NextSteps(series, new, whole=False)
     except ValueError as error:
         advice = "Give a forecast its future predictors by argument name, as forecast(3, x=[...])."
-        raise CannotRepeat(f"{advice} {error}") from error
+        raise CannotRepeat(f"{error} {advice}") from error
     rows, _ = ahead(new, post.record.get("recent"), post.record.get("pushed", 0), check=False)
     for row in needed:
         values, names = rows[:, ahead.places[row]].reshape(steps, *row.shape), ahead.sources(row)

@@ -17,6 +17,7 @@ from foerster.engine.array.ufuncs import where
 from foerster.engine.compile.tape import lower, value
 from foerster.engine.graph import Node, rewrite
 from foerster.engine.numeric.random import stream_key
+from foerster.model.constants import is_summary
 from foerster.model.interpret import (
     Interpreter,
     Record,
@@ -26,10 +27,20 @@ from foerster.model.interpret import (
 )
 from foerster.model.rows import feedback
 from foerster.model.rows.new_rows import NewRows, filled
-from foerster.model.rows.reach import is_summary, reach
+from foerster.model.rows.reach import reach
 from foerster.model.rows.relation import new_rows, own_rows
+from foerster.model.rows.window import sources
 from foerster.model.series import reads
-from foerster.model.trace import Levels, Model, Name, Scan, Site, Trace, as_model, site_name
+from foerster.model.trace import (
+    Levels,
+    Model,
+    Name,
+    Scan,
+    Site,
+    Trace,
+    as_model,
+    site_name,
+)
 from foerster.options import choose_seed, require_count
 from foerster.posterior.fit import Fit, fitted_latents
 from foerster.posterior.pointwise import map_draws
@@ -81,8 +92,16 @@ def draw_site(site: Site, at: Interpreter) -> Array:
 def _refuse_factor(site: Site) -> ValueError:
     return ValueError(
         f"Cannot simulate through the factor {site.name!r}: it changes the density, and gives no "
-        "way to draw from it. Write it with fo.sample or fo.observe."
+        "way to draw from it. Write it with fo.sample, or with fo.observe on data."
     )
+
+
+def _is_constraint(site: Site, trace: Trace) -> bool:
+    """Whether it observes zeros of the model's own making, and so is a factor on the latents."""
+    x = None if site.value is None else site.value.node
+    if x is None or not x.known or value(x).any():
+        return False
+    return trace.model.columns.keys().isdisjoint(sources(x))
 
 
 def _map(row: Node, outputs: list[Node], table: np.ndarray, key: tuple[int, int]) -> np.ndarray:
@@ -153,6 +172,7 @@ def simulate(model: Model, draws: int = 1000, *, seed: int | None = None) -> Dra
     trace, row = as_model(model).trace(), graph.placeholder((0,))
     for site in trace.with_role("factor"):
         raise _refuse_factor(site)
+    feedback.require_traced_lags(trace)
     simulation = _Simulation(NewRows(trace, Trace(trace.model), trace), {})
     if simulation.reads_own_columns:
         simulation = _Simulation(own_rows(trace), {})
@@ -166,6 +186,7 @@ def predict(post: Fit, model: Model | None, rows: str | None, seed: int | None) 
     if model is None and rows is None:
         simulation = _Simulation(NewRows(fitted, fitted, fitted), latents)
         if not simulation.reads_own_columns:
+            feedback.require_traced_lags(fitted)
             return simulation.run(row, post.table, choose_seed(seed), "predict")
     new = new_rows(fitted, post.table[0], fitted.model if model is None else as_model(model), rows)
     return predict_rows(post, new, choose_seed(seed), "predict")
@@ -204,7 +225,10 @@ class _Simulation:
     def _outcome(self, site: Site, at: Interpreter) -> Record:
         if site.role == "factor":
             return {"terms": conditioned(site, at)["log_density"]}
-        return self._kept_or_drawn(site, at)
+        record = self._kept_or_drawn(site, at)
+        if self._latents and _is_constraint(site, self.new.trace):
+            record["terms"] = conditioned(site, at)["log_density"]
+        return record
 
     def _kept_or_drawn(self, site: Site, at: Interpreter) -> Record:
         known = (self._latents if site.role == "latent" else self._seen).get(site.name)

@@ -53,6 +53,7 @@ def assert_standard_normal(z):
 CENTRED = [
     lambda x, fit: x - fit[0],
     lambda x, fit: x - fit[-1],
+    lambda x, fit: np.clip(x, *np.quantile(fit, [0.1, 0.9])) - fit.mean() + np.zeros(len(x)),
     lambda x, fit: np.hstack([np.ones((len(x), 1)), (x - fit[0])[:, None]]).sum(1),
     lambda x, fit: x - fit[:5].mean(),
     lambda x, fit: x - float(fit.mean()),
@@ -77,6 +78,8 @@ def test_constants_keep_their_fitted_values(feature, with_scan):
     post = fit(line(X, Y))
     for new in (NEW[:1], NEW, X + 20):
         assert_feature(post, post.predict(line(new)), feature(new, X))
+    for rows in ("after", "same", "apart"):
+        assert_feature(post, post.predict(line(X * 2), rows=rows), feature(X * 2, X))
 
 
 @pytest.mark.parametrize("with_scan", [False, True])
@@ -146,6 +149,14 @@ def test_random_features_agree_with_numpy_under_the_fitted_constants(seed):
         assert_feature(post, post.predict(line(*new)), formula(new, old))
 
 
+def written_in_turn(x):
+    stock = np.zeros_like(x)
+    stock[0] = x[0]
+    for t in range(1, len(x)):
+        stock[t] = x[t] + 0.5 * stock[t - 1]
+    return stock
+
+
 def carry_over(x):
     return fo.scan(lambda last, spend: 0.5 * last + spend, 0.0, x, keep=True)
 
@@ -155,6 +166,7 @@ def carry_over(x):
     [
         (lambda x: np.arange(len(x)), None),
         (np.cumsum, None),
+        (written_in_turn, None),
         (lambda x: np.stack([x[max(i - 2, 0) : i + 1].mean() for i in range(len(x))]), None),
         (lambda x: np.diff(x, prepend=x[0]), None),
         (lambda x: np.convolve(x, [1, 0.5, 0.25])[: len(x)], None),
@@ -172,7 +184,7 @@ def test_rows_that_read_other_rows_follow_the_choice(feature, plain):
     assert_feature(post, post.predict(line(NEW + 3), rows="after"), plain(whole)[20:])
     assert_feature(post, post.forecast(3, x=NEW + 3), plain(whole)[20:])
     assert_feature(post, post.predict(line(NEW), rows="apart"), plain(NEW))
-    other = np.append(X[0], X[1:] * 2)
+    other = X * 2
     assert_feature(post, post.predict(line(other), rows="same"), plain(other))
     with pytest.raises(ValueError, match="as many rows"):
         post.predict(line(NEW), rows="same")
@@ -490,3 +502,80 @@ def test_a_covariance_by_position_leaves_a_doubt():
 
     with pytest.raises(ValueError, match=DOUBT):
         fit(correlated(X, Y)).predict(correlated(NEW))
+
+
+def test_a_short_loop_starts_from_its_own_first_row():
+    line = regression(written_in_turn)
+    post = fit(line(X[:8], Y[:8]))
+    assert_feature(post, post.predict(line(NEW), rows="apart"), written_in_turn(NEW))
+
+
+@pytest.mark.parametrize("shares", [fo.math.softmax, lambda x: np.exp(x) / np.exp(x).sum()])
+def test_shares_of_the_rows_still_sum_to_one(shares):
+    @fo.model
+    def market(price, y=None):
+        share = shares(normal("b") * price / 30)
+        fo.observe("y", dist.Normal(share, 1), y)
+        return {"share": share}
+
+    post = fit(market(X, Y))
+    with pytest.raises(ValueError, match=DOUBT):
+        post.predict(market(X * 2))
+    assert np.allclose(post.predict(market(X * 2), rows="same")["share"].sum(-1), 1)
+
+
+def test_a_total_sums_rows_that_keep_their_constants():
+    @fo.model
+    def line(x, y=None, total=None):
+        mean = normal("b") * (x - x.mean())
+        fo.observe("y", dist.Normal(mean, 1), y)
+        fo.observe("total", dist.Normal(mean.sum(), 0.1), total)
+
+    post = fit(line(X, Y, 0.0), 200)
+    total = post.predict(line(NEW), seed=1)["total"]
+    assert_standard_normal((total - post["b"] * (NEW - X.mean()).sum()) / 0.1)
+
+
+def test_a_panel_of_the_fitted_shape_is_refused_if_the_axis_matters():
+    panel, centred = RNG.normal(size=(4, 12)), regression(lambda x: x - x.mean(axis=0))
+    post = fit(centred(panel, panel))
+    with pytest.raises(ValueError, match="either axis"):
+        post.predict(centred(panel + 4))
+    assert_feature(post, post.predict(centred(panel[:3] + 4)), panel[:3] + 4 - panel.mean(axis=0))
+
+
+def test_an_smc_stream_refuses_a_constant_that_left_the_trace():
+    live = fo.stream(regression(stats.zscore)(X, Y), fo.SMC(), seed=1)
+    with pytest.raises(ValueError, match="which other rows"):
+        live.push(x=NEW, y=Y[:3])
+    assert live.pushed == 0
+
+
+@pytest.mark.parametrize("zeros", [np.zeros_like, lambda y: np.zeros(len(y))])
+def test_a_lag_written_into_an_array_is_simulated_or_refused(zeros):
+    @fo.model
+    def lagged(y):
+        last = zeros(y)
+        last[1:] = y[:-1]
+        fo.observe("y", dist.Normal(fo.sample("b", dist.Uniform(0.7, 0.9)) * last, 1), y)
+
+    post = fit(lagged(Y), 200)
+    if zeros is np.zeros_like:
+        y = post.predict(seed=1)["y"]
+        assert_standard_normal(y[..., 1:] - post["b"][..., None] * y[..., :-1])
+    else:
+        with pytest.raises(ValueError, match="through a plain NumPy array"):
+            post.predict()
+
+
+def test_new_latents_are_not_drawn_past_a_pseudo_observation():
+    @fo.model
+    def walk(y):
+        level = fo.sample("level", dist.Normal(0, 100), shape=len(y))
+        fo.observe("steps", dist.Normal(np.diff(level), 1), np.zeros(len(y) - 1))
+        fo.observe("y", dist.Normal(level, 1), y)
+
+    post = fit(walk(Y))
+    assert post.predict()["y"].shape == (1, 20, 20)
+    with pytest.raises(ValueError, match="through the factor 'steps'"):
+        post.forecast(3)

@@ -14,10 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from foerster.engine.graph import Shape
+from foerster.engine import graph
+from foerster.engine.compile.tape import value
+from foerster.engine.graph import Node, Shape, rewrite
+from foerster.engine.graph.operations import ELEMENTWISE
+from foerster.engine.graph.provenance import source_of
 from foerster.model.columns import Column, raw
-from foerster.model.constants import Constants, Listener, dropping_calls
-from foerster.model.trace import Model, Site, Trace
+from foerster.model.constants import Call, Constants, Key, Listener, dropping_calls, is_summary
+from foerster.model.rows.reach import is_write
+from foerster.model.series import outputs_of
+from foerster.model.trace import Model, Scan, Site, Trace
 
 # Lags leave some columns shorter than others. Lengths within this share are of one set of rows.
 _MOST_LAG = 0.25
@@ -206,7 +212,53 @@ def constants_of(fitted: Trace, extents: Sequence[Extent], are_same: bool = Fals
                 after = [n for x in call.parts for n in x.shape]
                 if any(map(extent.is_near, before)) and not any(map(extent.is_near, after)):
                     kept[place, turn] = call
-    return Constants(kept, sums)
+    kept = {key: call for key, call in kept.items() if not _normalises(key, call, fitted)}
+    return Constants(kept, sums, frozenset(name for x in extents for name in x.axes))
+
+
+def _normalises(key: Key, call: Call, fitted: Trace) -> bool:
+    """Whether it is the sum over latents that turns rows into shares, which read one another."""
+    name, node = key[0][0], call.parts[0].node
+    if call.is_known or name not in ("sum", "add.reduce"):
+        return name == "logsumexp" and not call.is_known
+    divisors = (x.args[-1] for x in graph.order(outputs_of(fitted)) if x.op == "divide")
+    return _source(node) in map(_source, divisors)
+
+
+def _source(node: Node) -> Node:
+    return source_of(node, np.arange(node.size))[0]
+
+
+def _rows_met(node: Node) -> int:
+    if is_write(node):
+        return int(min(kept := value(node.args[0]).sum(), node.size - kept))
+    return node.size if node.op in ELEMENTWISE else 1
+
+
+def without_starts(constants: Constants, trace: Trace) -> Constants:
+    """Those left once the first values of a series, which are its own, are taken out.
+
+    A fixed row is an origin, as in t - t[0], if it meets the data in most rows. It is a start if
+    it only begins a scan or meets them in a few, as in a padded lag or the first turn of a loop.
+    """
+    rows = {key for key in constants.kept if key[0][0] == "getitem" and key[1] is not None}
+    if not rows:
+        return constants
+    listener, most = Listener(constants), max(outcome_lengths(trace), default=0) / 2
+    again = trace.model.trace(trace.fitted, listener, checked=False)
+    nodes = graph.order(outputs_of(again), is_summary)
+    own = [x for x in nodes if not is_summary(x)]
+    on_rows = rewrite.dependents(own, {x for x in own if x.op in ("data", "pack") or is_write(x)})
+    starts = {x for item in again.items if isinstance(item, Scan) for x in item.starts.values()}
+    is_loop, kept = any(len(x) > most for x in listener.calls.values()), dict(constants.kept)
+    for node, key in listener.keys.items():
+        if key in rows:
+            alone = rewrite.dependents([x for x in own if x not in on_rows], {node}) | {node}
+            count = sum(_rows_met(x) for x in on_rows if not alone.isdisjoint(x.args))
+            # A loop's writes to data are held as numbers, which hide where they came from.
+            if 0 < count <= most or alone & starts or (is_loop and node not in nodes):
+                kept.pop(key, None)
+    return constants._replace(kept=kept)
 
 
 class Continuation:
@@ -225,7 +277,9 @@ class Continuation:
         pushed = frozenset(name for name, x in model.columns.items() if len(x) > len(columns[name]))
         if pushed not in self._constants:
             first = recorded(self.first)
-            found = constants_of(first, [Extent(0, 0, longer=recorded(first, model))])
+            found = constants_of(
+                first, [Extent(0, 0, {x: [0] for x in pushed}, recorded(first, model))]
+            )
             kept = {
                 (place, turn): call
                 for (place, turn), call in found.kept.items()

@@ -15,8 +15,8 @@ from foerster.dist import MvNormal
 from foerster.engine import graph
 from foerster.engine.array.traced import Array
 from foerster.engine.compile.tape import lower, value
-from foerster.engine.graph import Node
 from foerster.engine.graph.provenance import source_of
+from foerster.model.constants import Listener, is_summary
 from foerster.model.interpret import Interpreter, Record, interpret, parameters
 from foerster.model.joint import latent_row
 from foerster.model.labels import Labels
@@ -25,8 +25,7 @@ from foerster.model.rows.axes import (
     growing,
 )
 from foerster.model.rows.new_rows import NewRows, filled
-from foerster.model.rows.reach import is_summary
-from foerster.model.series import reads
+from foerster.model.series import outputs_of
 from foerster.model.trace import Site, Trace
 
 CHOICES = (
@@ -41,16 +40,12 @@ def equal_values(a: np.ndarray, b: np.ndarray) -> bool:
     return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
 
 
-def _outputs(trace: Trace) -> list[Node]:
-    return [*reads(trace.items), *(x.node for x in trace.returned.values())]
-
-
 def require_read(trace: Trace, changed: set[str], fitted: Trace) -> None:
     """Refuse new values of a column whose fitted values the model takes from outside."""
-    nodes = graph.order(_outputs(trace), is_summary)
+    nodes = graph.order(outputs_of(trace), is_summary)
     read = {x.attr.name for x in nodes if x.op in ("data", "groups")}
     constants = [value(x) for x in nodes if x.op in ("constant", "data") and x.size > 1]
-    before = [value(x) for x in graph.order(_outputs(fitted)) if x.op in ("constant", "data")]
+    before = [value(x) for x in graph.order(outputs_of(fitted)) if x.op in ("constant", "data")]
     for name, column in fitted.model.columns.items():
         if name in changed - read and isinstance(column, Array | Labels):
             is_outside = any(equal_values(x, np.array(column)) for x in constants)
@@ -157,11 +152,13 @@ def require_same_law(first: NewRows, both: NewRows, draws: np.ndarray, is_strict
             f"between fitted ones. {moved[0]!r} uses the labels' order or their codes, so it has "
             "no meaning for them. Use the column itself as a number, or fit with those labels."
         )
-    before, after = (_untraced(trace) for trace in (first.trace, both.trace))
+    listener = both.trace.listener and Listener(both.trace.listener.constants)
+    before = _untraced(first.trace.model.trace(both.trace.fitted, listener, checked=False))
+    after = _untraced(both.trace)
     is_traced = len(before) == len(after) and not _differing({"": before}, {"": after}, False)
     if is_strict or not is_traced:
         raise ValueError(
-            f"The prediction of {moved[0]!r} for a row depends on which other rows are passed, so "
+            f"The law of {moved[0]!r} in a row depends on which other rows are passed, so "
             "it would not match the fit. Look for len(x), max(x), np.asarray(x), np.unique or a "
             "SciPy function of a column. Use x.mean(), x.max() and their like, which keep their "
             "fitted values, fo.groups for labels, or compute the column before calling the model."
@@ -170,7 +167,7 @@ def require_same_law(first: NewRows, both: NewRows, draws: np.ndarray, is_strict
 
 def _untraced(trace: Trace) -> list[np.ndarray]:
     """The numbers that reached the graph from outside it, other than positions and ranks."""
-    outputs = _outputs(trace)
+    outputs = outputs_of(trace)
     nodes = graph.order(outputs, lambda x: is_summary(x) or x.op == "host")
     used = {*outputs, *(x for y in nodes for x in (y.args[:1] if y.op == "take" else y.args))}
     plain = (x for x in nodes if x.op in ("literal", "constant", "host") and x in used)
@@ -204,17 +201,18 @@ def is_gaussian_process(both: NewRows, per_row: set[str]) -> bool:
 
     That is an `MvNormal` along the rows, or a latent per row times a Cholesky factor.
     """
-    nodes = graph.order(_outputs(both.trace), is_summary)
+    nodes = graph.order(outputs_of(both.trace), is_summary)
     grown = [both.trace.sites.get(name) for name in growing(both.lender, both.trace)]
     joint = [site for site in _joint_sites(both) if isinstance(site.dist, MvNormal)]
     whitened = {
-        source_of(x.args[1], np.arange(x.args[1].size))[0]
+        source_of(z, np.arange(z.size))[0]
         for x in nodes
-        if x.op == "matmul" and any(y.op == "cholesky" for y in graph.order(x.args[:1]))
+        for factor, z in (x.args, x.args[::-1]) * (x.op == "matmul")
+        if any(y.op == "cholesky" for y in graph.order([factor]))
     }
     joint += [site for site in grown if site and site.result.node in whitened]
     # Unlike np.arange(n), np.eye(n) is the same in any order of the rows.
-    pairs = zip(_untraced(both.lender), _untraced(both.trace))
-    longer = (y for x, y in pairs if x.shape != y.shape)
+    shapes = {(), *(x.shape for x in _untraced(both.lender))}
+    longer = (x for x in _untraced(both.trace) if x.shape not in shapes)
     is_unordered = all(np.array_equal(x, np.roll(x, 1, tuple(range(x.ndim)))) for x in longer)
     return bool(joint) and per_row <= {site.name for site in joint} and is_unordered

@@ -13,9 +13,16 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from foerster.engine import graph
+from foerster.engine.array.traced import Array
+from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node, apply, rewrite
 from foerster.engine.graph.provenance import source_of
-from foerster.model.rows.reach import is_summary, reach
+from foerster.model.columns import raw
+from foerster.model.constants import is_summary
+from foerster.model.rows.axes import recorded
+from foerster.model.rows.reach import reach
+from foerster.model.series import reads
+from foerster.model.trace import Site, Trace
 
 # The first operand of an operation, from its result and any second operand; then the second.
 _INVERSES: dict[str, tuple[Callable[..., Node], ...]] = {
@@ -41,6 +48,48 @@ def reads_own_columns(data: Mapping[str, Node], draws: Mapping[str, Node]) -> bo
     return not set(observed).isdisjoint(graph.order(draws.values(), is_summary))
 
 
+def require_traced_lags(trace: Trace) -> None:
+    """Refuse an outcome that reads its other rows through a plain array, which draws cannot reach.
+
+    One row of the outcome is changed, and no plain array may change in another row.
+    """
+    if not any(len(x) > 2 for x in _plain_arrays(trace)):
+        return
+    for site in trace.with_role("observed"):
+        data = None if site.value is None else graph.column_of(site.value.node)
+        if data is None or not (data.known and data.shape):
+            continue
+        for name, column in trace.model.columns.items():
+            if isinstance(column, Array) and len(column) > 2 and _is_observed(column.node, data):
+                rows, middle = raw(column).copy(), len(column) // 2
+                rows[middle] = rows[np.argmax((rows != rows[middle]).reshape(len(rows), -1).any(1))]
+                models = trace.model, trace.model.replace({name: rows})
+                before, after = (_plain_arrays(recorded(trace, x)) for x in models)
+                own = middle - (len(rows) - data.shape[0])
+                for x, y in zip(before, after):
+                    is_alike = x.shape == y.shape and len(x) == data.shape[0]
+                    if is_alike and np.delete(abs(x - y) > 0, own, 0).any():
+                        raise ValueError(
+                            f"Site {site.name!r} reads other rows of {name} through a plain NumPy "
+                            f"array, so they cannot be simulated. Slice {name} itself, as in "
+                            f"{name}[:-1], without np.asarray, np.array or np.zeros."
+                        )
+
+
+def _is_observed(column: Node, data: Node) -> bool:
+    """Whether the outcome is computed from the column, or is a copy of its last rows."""
+    is_copy = np.array_equal(value(column)[-data.shape[0] :], value(data))
+    return is_copy or column in columns_behind(data)
+
+
+def _plain_arrays(trace: Trace) -> list[np.ndarray]:
+    """The arrays in the outcomes' distributions that reached the graph from outside it."""
+    laws = (Site(x.name, x.role, x.result, x.dist) for x in trace.with_role("observed"))
+    nodes = graph.order(reads(laws), is_summary)
+    indices = {x.args[1] for x in nodes if x.op == "take" and x.args[0].known}
+    return [value(x) for x in nodes if x.op == "constant" and x.shape and x not in indices]
+
+
 def lagged_columns(data: Mapping[str, Node], draws: Mapping[str, Node]) -> dict[Node, list[str]]:
     """The observed columns whose earlier rows some outcome reads, with the sites that observe them.
 
@@ -57,16 +106,16 @@ def lagged_columns(data: Mapping[str, Node], draws: Mapping[str, Node]) -> dict[
         own = reach([graph.pack([data[name] for name in names])], column)[0]
         ours = graph.pack([draws[name] for name in names])
         (last,), (first,) = reach([ours], column), reach([ours], column, -1)
-        reads = last > -np.inf
-        if reads.any() and (last < own)[reads].all():
+        is_read = last > -np.inf
+        if is_read.any() and (last < own)[is_read].all():
             found[column] = names
-        elif ((last != own) | (-first != own))[reads].any():
+        elif ((last != own) | (-first != own))[is_read].any():
             raise ValueError(
                 f"Site {names[0]!r} reads other rows of its own column {column.attr.name}, and not "
                 "only earlier ones, so it gives no way to draw them all. For a series, write it "
                 "with fo.scan, and carry what fo.observe returns in the state."
             )
-        elif not reads.any() and _is_read_earlier(column, own, draws):
+        elif not is_read.any() and _is_read_earlier(column, own, draws):
             found[column] = names
     return found
 

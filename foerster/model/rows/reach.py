@@ -7,14 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from foerster.engine import graph
+from foerster.engine.compile.tape import value
 from foerster.engine.graph import Node, rewrite
 from foerster.engine.graph.operations import OPERATIONS
 from foerster.engine.graph.provenance import origins
+from foerster.model.constants import is_summary
 
 
-def is_summary(node: Node) -> bool:
-    """Whether it keeps its fitted value, and so reads no row."""
-    return node.op == "summary"
+def is_write(node: Node) -> bool:
+    """Whether it puts values at fixed places, as `x[1:] = y` does."""
+    return node.op == "where" and node.args[0].op == "constant"
 
 
 def reach(outputs: Sequence[Node], column: Node, sign: int = 1) -> list[np.ndarray]:
@@ -39,6 +41,8 @@ def reach(outputs: Sequence[Node], column: Node, sign: int = 1) -> list[np.ndarr
 
 def _through(node: Node, args: list[np.ndarray]) -> np.ndarray:
     op, kind, first = node.op, OPERATIONS[node.op].kind, args[0]
+    if is_write(node):
+        return np.where(value(node.args[0]).ravel(), args[1].ravel(), args[2].ravel())
     if kind == "elementwise":
         return np.maximum.reduce(np.broadcast_arrays(*(x.ravel() for x in args)))
     if op == "observed":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,6 +25,7 @@ from foerster.model.rows.axes import (
     lengthened,
     recorded,
     row_extents,
+    without_starts,
 )
 from foerster.model.rows.comparison import (
     CHOICES,
@@ -34,6 +36,7 @@ from foerster.model.rows.comparison import (
     require_same_law,
     require_separate_rows,
 )
+from foerster.model.rows.feedback import require_traced_lags
 from foerster.model.rows.new_rows import NewRows
 from foerster.model.rows.populations import require_populations
 from foerster.model.trace import Model, Trace, data_behind
@@ -94,12 +97,15 @@ def relate(
 ) -> NewRows:
     """`new_rows`, from a recorded trace and a value or None for each leaf of its arguments."""
     old = fitted.model.leaves
+    require_traced_lags(fitted)
     changed = {name for name, x in given.items() if x is not None and not _equal(x, old[name])}
     changed |= {name for name, x in given.items() if x is None and _is_setting(old[name])}
     every = every or row_extents(fitted, extents_of(fitted.model, given))
     extents = _changing(every, changed, fitted.model) or every * (rows in ("after", "apart"))
+    _require_clear_axis(fitted, every, extents, changed, rows)
     lender = _with_other_arguments(fitted, given, changed, extents or every)
     constants = constants_of(lender, extents or every, rows == "same")
+    constants = without_starts(constants, lender) if rows in ("same", "apart") else constants
     per_row = _latents_per_row(lender, extents)
     can_join = all(x.longer is not None for x in extents)
     is_cut = rows == "after"
@@ -162,7 +168,7 @@ def relate(
             turned = [Extent(x.length + x.change, -x.change, x.axes) for x in extents]
             model = lengthened(found.trace.model, turned, lender.model.leaves)
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                trace = model.trace(fitted, Listener(constants, starts_anew=True), checked=False)
+                trace = model.trace(fitted, Listener(constants), checked=False)
             require_same_law(found, replace(found, trace=trace), draws, False)
     return found
 
@@ -202,15 +208,38 @@ def _changing(extents: list[Extent], changed: set[str], fitted: Model) -> list[E
     That is the axis along which a vector has changed, or else the longest that may have.
     """
 
-    def evidence(extent: Extent) -> tuple[Any, ...]:
-        vectors = [name in changed for name in extent.axes if np.ndim(fitted.leaves[name]) == 1]
-        return bool(extent.change), any(vectors), all(vectors), extent.length
+    def evidence(extent: Extent) -> tuple[tuple[bool, ...], int]:
+        return _evidence(extent, changed, fitted), extent.length
 
     chosen: list[Extent] = []
     for extent in sorted(extents, key=evidence, reverse=True):
         if extent.change or changed.intersection(extent.axes).difference(*(x.axes for x in chosen)):
             chosen.append(extent)
     return chosen
+
+
+def _evidence(extent: Extent, changed: set[str], fitted: Model) -> tuple[bool, ...]:
+    vectors = [name in changed for name in extent.axes if np.ndim(fitted.leaves[name]) == 1]
+    return bool(extent.change), any(vectors), all(vectors)
+
+
+def _require_clear_axis(
+    fitted: Trace, every: list[Extent], chosen: list[Extent], changed: set[str], rows: str | None
+) -> None:
+    """Refuse a panel of the fitted shape whose rows could lie on either axis, if that matters."""
+    for extent, other in itertools.product(chosen, (x for x in every if x not in chosen)):
+        first, second = (_evidence(x, changed, fitted.model) for x in (extent, other))
+        if (
+            first == second
+            and other.longer
+            and (names := changed & extent.axes.keys() & other.axes.keys())
+        ):
+            first_kept, second_kept = (constants_of(fitted, [x]).kept for x in (extent, other))
+            if rows == "after" or first_kept.keys() != second_kept.keys():
+                raise ValueError(
+                    f"{min(names)} has its fitted shape, so its new rows could lie along either "
+                    "axis, and the prediction depends on which. Pass another number of rows."
+                )
 
 
 def _have_one_row_axis(extents: list[Extent]) -> bool:
@@ -240,7 +269,7 @@ def _with_other_arguments(
         for key, call in found.kept.items()
         if call.is_known and all(shapes.isdisjoint(x.shape) for x in call.parts)
     }
-    listener = Listener(Constants(kept, found.totals, same_settings_only=True))
+    listener = Listener(found._replace(kept=kept, same_settings_only=True))
     try:
         lender = fitted.model.replace(others).trace(fitted, listener, checked=False)
     except (ValueError, TypeError, IndexError):  # they fit only the new rows, so they are rows too
@@ -312,7 +341,7 @@ def _alone(
 
     def traced(stand_ins: dict[str, Any]) -> NewRows:
         model = fitted.model.replace({**given, **stand_ins})
-        trace = model.trace(fitted, Listener(constants, starts_anew=True))
+        trace = model.trace(fitted, Listener(constants))
         return NewRows(trace, fitted, lender, absent=stand_ins)
 
     try:
