@@ -17,8 +17,8 @@ from foerster.inference.particles.filter.run import Particles
 from foerster.model.columns import bind_rows, joined, raw
 from foerster.model.fingerprint import Fingerprint, compare, fingerprint
 from foerster.model.labels import Column
-from foerster.model.rows.axes import Continuation
 from foerster.model.rows.comparison import require_same_law
+from foerster.model.rows.continuation import Continuation, lengths_of, trace_of_first_rows
 from foerster.model.rows.new_rows import NewRows
 from foerster.model.rows.next_steps import NextSteps, Rows
 from foerster.model.trace import Model, Site, Trace, as_model
@@ -53,20 +53,6 @@ def witness(model: Model, first_rows: dict[str, np.ndarray]) -> Trace:
     if not first_rows:
         return model.trace()
     return model.replace(_appended(_values(model), first_rows)).trace()
-
-
-def _lengths(trace: Trace | None) -> list[dict[str, int]]:
-    """The columns' lengths in a trace, last, after those in the traces that lent it summaries."""
-    if trace is None:
-        return []
-    return [*_lengths(trace.fitted), {name: len(x) for name, x in _values(trace.model).items()}]
-
-
-def _trace_of_first_rows(model: Model, lengths: list[dict[str, int]]) -> Trace:
-    lender = _trace_of_first_rows(model, lengths[:-1]) if lengths[:-1] else None
-    ends = lengths[-1]
-    cut = {name: x[: ends[name]] for name, x in _values(model).items() if name in ends}
-    return Continuation(lender).trace(model.replace(cut)) if lender else model.replace(cut).trace()
 
 
 def _warn(verdict: Verdict) -> None:
@@ -140,7 +126,7 @@ class Stream:
             "pushed": self.pushed,
             "fingerprint": self._fingerprint,
             "first_rows": self._first_rows,
-            "lengths": _lengths(self._trace),
+            "lengths": lengths_of(self._trace),
             "state": self._state(),
         }
         write(path, {"foerster": record})
@@ -330,7 +316,7 @@ def _fitted_trace(model: Model, start: Any) -> Trace:
             "stream, or resume that from a file with save and fo.load."
         )
     fitted = start.fitted("start=")
-    trace = _trace_of_first_rows(model, _lengths(fitted))
+    trace = trace_of_first_rows(model, lengths_of(fitted))
     if faults := compare(fitted, trace):
         raise ValueError(
             "start= needs the model that was fitted, on the fitted rows and then any new ones: "
@@ -369,7 +355,7 @@ def stream(
 
 def resume(record: dict[str, Any], model: Model, method: Method) -> Stream:
     """The stream that `Stream.save` recorded. Its "state" may be a function of the fitted trace."""
-    trace, state = _trace_of_first_rows(model, record["lengths"]), record["state"]
+    trace, state = trace_of_first_rows(model, record["lengths"]), record["state"]
     live = _kind(method)(model, trace, method, record["seed"])
     live._restore(state(trace) if callable(state) else state)
     live.pushed, live._first_rows = record["pushed"], record["first_rows"]

@@ -14,6 +14,7 @@ from foerster.inference.stream import Stream, resume, witness
 from foerster.loading import format1
 from foerster.model.blocks.block import Block
 from foerster.model.fingerprint import Fingerprint, differences
+from foerster.model.rows.continuation import trace_of_first_rows
 from foerster.model.series import Series
 from foerster.model.trace import Model, Trace, as_model
 from foerster.posterior.carried import renaming
@@ -71,6 +72,8 @@ def _posterior(saved: Record, model: object) -> Posterior:
     trace = None if model is None else as_model(model).trace()
     stored, record, method = saved["fingerprint"], saved["record"], _method(saved["method"])
     if trace is not None and stored is not None:
+        if lengths := stored.get("lengths"):
+            trace = trace_of_first_rows(trace.model, [*lengths, {}])
         _require_same(stored, trace, bool(saved["chains"]))
         if format1.made(stored) and record and "carried" in record:
             record = format1.filter_record(saved, trace, method)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from foerster.model.fingerprint import fingerprint
+from foerster.model.rows.continuation import lengths_of
 from foerster.model.series import Series
 from foerster.posterior.carried import signatures
 from foerster.posterior.fit import Axis, Fit, axes_of, holds_all_latents, variables_of
@@ -95,6 +96,8 @@ def save(post: Fit, path: FilePath, log_likelihood: bool) -> None:
     if post.trace is not None:
         draws = post.table[0] if holds_all_latents(post) else None
         stored = fingerprint(post.trace, draws)
+        if post.trace.fitted:  # it is a stream's, under the constants of its first rows
+            stored["lengths"] = lengths_of(post.trace.fitted)
         if post.record.get("carried"):
             stored["signatures"] = signatures(Series(post.trace))
     saved = {

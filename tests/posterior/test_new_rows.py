@@ -544,6 +544,17 @@ def test_a_panel_of_the_fitted_shape_is_refused_if_the_axis_matters():
     assert_feature(post, post.predict(centred(panel[:3] + 4)), panel[:3] + 4 - panel.mean(axis=0))
 
 
+def test_a_streams_posterior_opens_under_the_constants_of_its_first_rows(tmp_path):
+    line = regression(lambda x: x - x.mean())
+    live = fo.stream(line(X[:12], Y[:12]), fo.SMC(), seed=1)
+    live.push(x=X[12:], y=Y[12:])
+    live.posterior().save(tmp_path / "line.nc")
+    post = fo.load(tmp_path / "line.nc", line(X, Y))
+    assert_feature(post, post.predict(line(NEW)), NEW - X[:12].mean())
+    with pytest.raises(ValueError, match="not the model that was saved"):
+        fo.load(tmp_path / "line.nc", line(X[:12], Y[:12]))
+
+
 def test_an_smc_stream_refuses_a_constant_that_left_the_trace():
     live = fo.stream(regression(stats.zscore)(X, Y), fo.SMC(), seed=1)
     with pytest.raises(ValueError, match="which other rows"):

@@ -259,31 +259,3 @@ def without_starts(constants: Constants, trace: Trace) -> Constants:
             if 0 < count <= most or alone & starts or (is_loop and node not in nodes):
                 kept.pop(key, None)
     return constants._replace(kept=kept)
-
-
-class Continuation:
-    """Traces of a stream's model on more rows, under the constants of its first rows.
-
-    Only summaries of data are kept, since a stream's latents must explain all its rows. A filter
-    also leaves out single rows: it repeats a formula, and refuses one that reads the last row.
-    """
-
-    def __init__(self, first: Trace, keeps_single_rows: bool = True) -> None:
-        self.first, self._keeps_single_rows = first, keeps_single_rows
-        self._constants: dict[frozenset[str], Constants] = {}
-
-    def trace(self, model: Model, checked: bool = True) -> Trace:
-        columns = self.first.model.columns
-        pushed = frozenset(name for name, x in model.columns.items() if len(x) > len(columns[name]))
-        if pushed not in self._constants:
-            first = recorded(self.first)
-            found = constants_of(
-                first, [Extent(0, 0, {x: [0] for x in pushed}, recorded(first, model))]
-            )
-            kept = {
-                (place, turn): call
-                for (place, turn), call in found.kept.items()
-                if call.is_known and (self._keeps_single_rows or place[0] != "getitem")
-            }
-            self._constants[pushed] = found._replace(kept=kept)
-        return model.trace(self.first, Listener(self._constants[pushed]), checked)

@@ -22,7 +22,7 @@ from foerster.engine.vm.machine import Machine
 from foerster.model.checks import check_predictors, check_site
 from foerster.model.columns import joined, raw
 from foerster.model.labels import Column
-from foerster.model.rows.axes import Continuation
+from foerster.model.rows.continuation import Continuation
 from foerster.model.rows.feedback import columns_behind
 from foerster.model.rows.reach import reach
 from foerster.model.rows.window import STEP, Window, cannot_repeat, sources
