@@ -13,8 +13,9 @@ import numpy as np
 from foerster.engine.native.jit import brief_kernel, inner
 from foerster.engine.native.lanes import Cursor, Lanes, fma, sweep
 from foerster.engine.native.memory import Pointer, address_of, aligned_zeros, at, doubles, pointer
-from foerster.engine.numeric.heap import Matrix, lay_out, matrix_size, open_heap, row, top, zeros
+from foerster.engine.numeric.heap import Matrix, matrix_size, open_heap, row, top, zeros
 from foerster.engine.numeric.matrices import add_rows
+from foerster.engine.numeric.portable import row_products
 from foerster.engine.numeric.vectors import add_scaled, dot, fill, scaled
 
 _EPSILON = 2.0**-52
@@ -78,21 +79,13 @@ def _matrix(a: np.ndarray) -> Matrix:
     return Matrix(pointer(a), len(a), a.shape[1], a.shape[1])
 
 
-@brief_kernel
-def _product(a: np.ndarray, b: np.ndarray, out: np.ndarray, memory: np.ndarray) -> None:
-    heap = open_heap(memory)
-    left, right = lay_out(heap, pointer(a), *a.shape), lay_out(heap, pointer(b), *b.shape)
-    add_products(_matrix(out), left, right)
-
-
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """a @ b.T."""
     if a.shape[1] != b.shape[1]:
         raise ValueError(f"a @ b.T needs rows of one length, but got {a.shape} and {b.shape}.")
-    out = np.zeros([len(x) + -len(x) % 4 for x in (a, b)])
-    a, b = (np.require(x, np.float64, ["C", "W"]) for x in (a, b))
-    _product(a, b, out, np.empty(matrix_size(*a.shape) + matrix_size(*b.shape)))
-    return np.ascontiguousarray(out[: len(a), : len(b)])
+    out = np.empty((len(a), len(b)))
+    row_products(*(np.require(x, np.float64, ["C", "W"]) for x in (a, b)), out)
+    return out
 
 
 @inner

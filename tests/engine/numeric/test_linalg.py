@@ -9,8 +9,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from foerster.engine.native.memory import pointer
-from foerster.engine.numeric.heap import lay_out, matrix_size, open_heap, row
-from foerster.engine.numeric.linalg import eigh, orthonormalise, product, triangular_factor
+from foerster.engine.numeric.heap import lay_out, matrix_size, open_heap, row, zeros
+from foerster.engine.numeric.linalg import (
+    add_products,
+    eigh,
+    orthonormalise,
+    product,
+    triangular_factor,
+)
 
 EPSILON = np.finfo(float).eps
 
@@ -22,6 +28,16 @@ def _orthonormal(rows, memory):
         for j in range(found.columns):
             rows[i, j] = row(found, i)[j]
     return found.rows
+
+
+@numba.njit
+def _tiled_product(a, b, memory):
+    heap, found = open_heap(memory), np.empty((len(a), len(b)))
+    out = zeros(heap, *found.shape)
+    add_products(out, lay_out(heap, pointer(a), *a.shape), lay_out(heap, pointer(b), *b.shape))
+    for i, j in np.ndindex(found.shape):
+        found[i, j] = row(out, i)[j]
+    return found
 
 
 def orthonormal(rows, room=None):
@@ -45,6 +61,7 @@ def test_product_of_integers_is_exact(m, p, n):
     a, b = np.round(9 * normal(m, n)), np.round(9 * normal(n, p)).T
     assert_array_equal(product(a, b), a @ b.T)
     assert_array_equal(product(a, a), a @ a.T)
+    assert_array_equal(_tiled_product(a, b.copy(), np.empty(20_000)), a @ b.T)
 
 
 def test_product_keeps_nan_to_its_row():
