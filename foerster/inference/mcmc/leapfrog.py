@@ -6,10 +6,10 @@ the force Tᵀ g.
 
 from typing import NamedTuple
 
-from foerster.engine.native.jit import inlined
+from foerster.engine.native.jit import inlined, inner
 from foerster.engine.native.lanes import Cursor, Lanes, fma, sweep
 from foerster.engine.native.memory import Pointer, doubles
-from foerster.engine.numeric.heap import row
+from foerster.engine.numeric.heap import Matrix, row
 from foerster.engine.numeric.vectors import add_scaled, copy, multiply
 from foerster.engine.vm.interpreter import Handle, run
 from foerster.inference.mcmc.preconditioner import Metric, mix, run_filter
@@ -21,6 +21,12 @@ class Phase(NamedTuple):
     position: Pointer
     force: Pointer
     momentum: Pointer
+
+
+@inner
+def phase_at(work: Matrix, slot: int) -> Phase:
+    """The point that is held by one set of three rows."""
+    return Phase(row(work, 3 * slot), row(work, 3 * slot + 1), row(work, 3 * slot + 2))
 
 
 @sweep

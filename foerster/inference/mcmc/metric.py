@@ -22,10 +22,14 @@ from foerster.engine.numeric.linalg import (
     orthonormalise,
 )
 from foerster.engine.numeric.vectors import add, dot, fill, scaled
-from foerster.inference.mcmc.preconditioner import Preconditioner
+from foerster.inference.mcmc.preconditioner import Preconditioner, worth_keeping
 
-_BLOCK = 16
-_MIXING = 20.0  # nanoseconds that a step loses to any correction at all
+_BLOCK = 16  # draws that are read at a time, in cache
+_WIDEST = 10  # times the draws' sd; where the gradient is constant, the best scale is infinite
+_RIDGE = 1e-12  # as a share of the trace, which keeps a covariance of few draws invertible
+_SMALLEST, _LARGEST = 1e-100, 1e100  # scales, beyond which squares would overflow
+_EXACT = 1e-3  # a misfit that no correction is worth making for
+_BLUR = 3  # times the root of the misfit, about how wrong the uncorrected directions are
 _X, _G, _BOTH, _SUMS = range(4)  # rows of sums of squares, of which the third is that of x + g
 
 
@@ -94,8 +98,8 @@ def _squares(heap: Pointer, d: Draws, basis: Matrix, factors: Matrix) -> Matrix:
 
 @inner
 def _widest(squares: float, count: int) -> float:
-    """A limit on scales: where the gradient is constant, the best fit would be infinitely wide."""
-    return 10 * math.sqrt(squares / count)
+    """The limit on a scale, for draws with this sum of squares."""
+    return _WIDEST * math.sqrt(squares / count)
 
 
 @inner
@@ -117,7 +121,7 @@ def _misfit(sums: Matrix) -> tuple[float, float]:
 
 @inner
 def _principal(d: Draws, room: Matrix, space: Matrix, better: Matrix) -> Matrix:
-    """From `space`, a step of subspace iteration to where x + g spreads most."""
+    """`space` after a step of subspace iteration towards where x + g spreads most."""
     better = top(better, space.rows)
     fill(better.rows * better.stride, better.start, 0.0)
     for first in range(0, d.length, _BLOCK):
@@ -129,7 +133,7 @@ def _principal(d: Draws, room: Matrix, space: Matrix, better: Matrix) -> Matrix:
 
 @inner
 def _misfitted_space(heap: Pointer, d: Draws, most: int, unscaled: Matrix) -> Matrix:
-    """Where x + g is largest: it vanishes along every direction that the diagonal has right."""
+    """A basis for where x + g is largest. It vanishes wherever the diagonal is right."""
     n = d.x.columns
     space, other, room = zeros(heap, most, n), zeros(heap, most, n), zeros(heap, most, _BLOCK)
     for j in range(most):
@@ -173,7 +177,7 @@ def _stretches(heap: Pointer, d: Draws, space: Matrix) -> tuple[Pointer, Matrix]
             coordinates = _along(room, space, y)
             add_products(cov, coordinates, coordinates)
     for j in range(k):
-        ridge += 1e-12 * row(cov_x, j)[j]
+        ridge += _RIDGE * row(cov_x, j)[j]
     for j in range(k):
         row(cov_x, j)[j] += ridge
         row(cov_g, j)[j] += ridge
@@ -197,27 +201,8 @@ def _stretches(heap: Pointer, d: Draws, space: Matrix) -> tuple[Pointer, Matrix]
 
 
 @inner
-def _worth_keeping(stretch: np.ndarray, k: int, n: int, cost: float, blur: float) -> int:
-    """How many of the first k directions save more time in steps than they add to each.
-
-    A trajectory must cross the widest direction in steps that suit the narrow ones, so it takes
-    about max(σ) (Σσ⁻⁴)^¼ of them (Langmore et al., arXiv:1905.09813). Whatever is not corrected
-    is taken to be wrong by the factor `blur`.
-    """
-    widest, stiffness, least, best = blur, 1 + n * blur, math.inf, k
-    for rank in range(k, -1, -1):
-        mixing = _MIXING * (rank > 0) + min(2 * rank, n) * (0.15 * n + 3)
-        time = widest * math.sqrt(math.sqrt(stiffness)) * (cost + mixing)
-        if time <= least:
-            least, best = time, rank
-        left = stretch[max(rank - 1, 0)]
-        widest, stiffness = max(widest, left), stiffness + 1 / (left * left * (left * left)) - blur
-    return best
-
-
-@inner
 def _store(out: Preconditioner, stretch: Pointer, basis: Matrix) -> None:
-    """In order, with the stretches that are furthest from 1 first."""
+    """Write the directions to `out`, those whose stretches are furthest from 1 first."""
     for j in range(basis.rows):
         place, own = 0, min(stretch[j], 1 / stretch[j])
         for i in range(basis.rows):
@@ -245,12 +230,12 @@ def _fit(
     for i in range(n):
         balanced &= row(means, _G)[i] * row(means, _G)[i] * count <= row(unscaled, _G)[i]
         scale[i] = min(_spread(unscaled, i), _widest(row(unscaled, _X)[i], count))
-        if 1e-100 < scale[i] < 1e100:
+        if _SMALLEST < scale[i] < _LARGEST:
             out.scale[i] = scale[i]
         else:
             usable = False
     misfit = _misfit(_squares(heap, d, none, none))[0] if usable else 1.0
-    if not usable or n == 1 or most == 0 or misfit < 1e-3:
+    if not usable or n == 1 or most == 0 or misfit < _EXACT:
         return 0, misfit, balanced
     if most < n:
         space = _misfitted_space(heap, d, most, unscaled)
@@ -268,8 +253,8 @@ def _fit(
     for i in range(n):
         out.scale[i] = scale[i]
     _store(out, stretch, basis)
-    blur = 1 + 3 * math.sqrt(typical * min(n / count, 1.0))
-    return _worth_keeping(out.stretch, k, n, cost, blur), misfit, balanced
+    blur = 1 + _BLUR * math.sqrt(typical * min(n / count, 1.0))
+    return worth_keeping(out.stretch[:k], n, cost, blur), misfit, balanced
 
 
 def fit(

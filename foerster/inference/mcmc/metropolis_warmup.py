@@ -13,14 +13,27 @@ from foerster.engine.numeric.vectors import add, copy, fill, scaled
 from foerster.engine.vm.interpreter import Handle, run
 from foerster.inference.mcmc import random_walk
 from foerster.inference.mcmc.chains import Chain
+from foerster.inference.mcmc.proposals import OPTIMAL_SCALE
 from foerster.inference.mcmc.random_walk import READINESS, SIZE, Walk
 from foerster.inference.mcmc.starts import State
 from foerster.inference.signals import Link
 
-_FULL_COVARIANCE_UP_TO = 150
-_SCOUTS, _SCOUTED_UP_TO = 8, 20
-_BLOCK = 128
+_FULL_COVARIANCE_UP_TO = 150  # dimensions, beyond which a walk makes too few moves to learn one
+_SCOUTS, _SCOUTED_UP_TO = 8, 20  # in more dimensions, a short walk finds no mode
+_SCOUT_STATES, _SCOUT_THIN = 10, 20  # a scout takes 10 × 20 steps for each dimension
+_SCOUT_REACH = 2  # around the start, as wide as the starts themselves
+_FIRST_SCOUT = 1000  # scouts number their steps as windows do, from beyond the last of those
+_FIRST_SIZE = 0.1  # of a step; one that is too small is accepted, and so soon grows
+_BLOCK = 128  # draws that are folded into the covariance at a time, in cache
 _MOST_LOST = 0.1  # the share of moves that screening may cost
+# Warm-up's steps: a fixed number, more for each dimension, and more for each covariance. A walk
+# needs about d steps for each independent draw, and a covariance about d draws, up to a limit.
+_LENGTH, _PER_DIMENSION, _PER_COVARIANCE, _MOST_COVARIANCES = 1500, 500, 100, 40
+# Windows grow by half, so that the approach to the posterior is soon forgotten.
+_FIRST_WINDOW, _WINDOW_PER_DIMENSION, _GROWTH = 30.0, 10, 1.5
+_FITTED_SHARE = 0.9  # of warm-up; the rest tunes the size, and tries the screen
+_KEPT, _KEPT_PER_DIMENSION = 2000, 10  # the states that a window keeps, at the most
+_PRIOR_MOVES, _MOST_PRIOR = 2, 20  # the last fit counts as 2 d min(d, 20) moves
 
 
 @inner
@@ -38,13 +51,14 @@ def _scout(
     for scout in range(scouts - 1, -1, -1):
         fill_uniform(shift, n, s.key0, s.key1, -1 - s.chain, scout, 0)
         for i in range(n):
-            w.position[i] = start[i] + (4 * shift[i] - 2) * (scout > 0)
+            w.position[i] = start[i] + _SCOUT_REACH * (2 * shift[i] - 1) * (scout > 0)
         copy(n, doubles(w.tape.input), w.position)
         run(w.tape)
         if not abs(doubles(w.tape.output)[0]) < math.inf:
             continue
         w.scale[SIZE] = first_size
-        done, _ = random_walk.walk(w, (1000 + scout) << 32, 20 * n, False, top(thetas, 10), stats)
+        first, states = (_FIRST_SCOUT + scout) << 32, top(thetas, _SCOUT_STATES)
+        done, _ = random_walk.walk(w, first, _SCOUT_THIN * n, False, states, stats)
         if done and stats[2 * done - 2] > height:
             height = stats[2 * done - 2]
             for i in range(n):
@@ -58,8 +72,11 @@ def _refit(w: Walk, thetas: Matrix, moves: float, block: Matrix) -> None:
     The covariance that the last step implied counts as a few draws, so no direction can collapse.
     """
     count, n, factor = thetas.rows, thetas.columns, w.factor
-    trust = moves / (moves + 2 * n * min(n, 20))
-    implied, weight = w.scale[SIZE] * math.sqrt((1 - trust) * n) / 2.38, math.sqrt(trust / count)
+    trust = moves / (moves + _PRIOR_MOVES * n * min(n, _MOST_PRIOR))
+    implied, weight = (
+        w.scale[SIZE] * math.sqrt((1 - trust) * n) / OPTIMAL_SCALE,
+        math.sqrt(trust / count),
+    )
     scaled(factor.rows * factor.stride, factor.start, implied, factor.start)
     fill(n, w.centre, 0.0)
     for i in range(count):
@@ -76,7 +93,7 @@ def _refit(w: Walk, thetas: Matrix, moves: float, block: Matrix) -> None:
                 factor.start[j] = math.sqrt(factor.start[j] * factor.start[j] + squares)
         if factor.rows > 1:
             fold_into_triangle(factor, block, size)
-    w.scale[SIZE] = 2.38 / math.sqrt(n)
+    w.scale[SIZE] = OPTIMAL_SCALE / math.sqrt(n)
 
 
 @kernel
@@ -116,17 +133,17 @@ def warm_up(
     It takes `length` steps or, by default, a number that suits the dimension.
     """
     n, is_adapted = len(theta), step_size is None
-    total = 1500 + 500 * n + 100 * n * min(n, 40) if length is None else length
-    # Windows grow by half, so that the approach to the posterior is soon forgotten.
+    needed = _LENGTH + n * (_PER_DIMENSION + _PER_COVARIANCE * min(n, _MOST_COVARIANCES))
+    total = needed if length is None else length
     lengths: list[int] = []
-    steps = 30.0 + 10 * n
-    while sum(lengths) + 2 * steps < 0.9 * total:
+    steps = _FIRST_WINDOW + _WINDOW_PER_DIMENSION * n
+    while sum(lengths) + 2 * steps < _FITTED_SHARE * total:
         lengths.append(int(steps))
-        steps *= 1.5
-    lengths += [int(0.9 * total) - sum(lengths), total - int(0.9 * total)]
-    most = 2000 + 10 * min(n, _FULL_COVARIANCE_UP_TO)
+        steps *= _GROWTH
+    lengths += [int(_FITTED_SHARE * total) - sum(lengths), total - int(_FITTED_SHARE * total)]
+    most = _KEPT + _KEPT_PER_DIMENSION * min(n, _FULL_COVARIANCE_UP_TO)
     windows = [(count // (thin := -(-count // most) or 1), thin) for count in lengths]
-    theta, scale = theta.copy(), np.array([step_size or 0.1, is_adapted], np.float64)
+    theta, scale = theta.copy(), np.array([step_size or _FIRST_SIZE, is_adapted], np.float64)
     factor = np.eye(n) if is_adapted and n <= _FULL_COVARIANCE_UP_TO else np.ones((1, n))
     size = (
         random_walk.heap_size(factor)

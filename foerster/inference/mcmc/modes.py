@@ -13,7 +13,8 @@ import numpy as np
 
 from foerster.engine.numeric.random import normals
 from foerster.engine.vm.machine import Machine
-from foerster.inference.particles.smc.mixture import Ellipsoid, portable
+from foerster.inference.gaussian import Gaussian
+from foerster.math import log
 
 JUDGED_DRAWS = 200  # a fixed number, so that a short run and its extension equal a long one
 _FEWEST_DRAWS = 20  # that give a usable sd
@@ -53,7 +54,7 @@ def shortfall(low: Visit, high: Visit, density: Machine, key: tuple[int, int]) -
     """
     length = stay(low)
     sds = np.maximum(low.thetas[: max(length, _FEWEST_DRAWS)].std(0), high.thetas.std(0))
-    most = low.heights[:length].mean() + (portable("log", sds) + _LOG_ROOT_TWO_PI_E).sum()
+    most = low.heights[:length].mean() + (log(sds) + _LOG_ROOT_TWO_PI_E).sum()
     return float(_least_log_mass(high.thetas, density, key) - most)
 
 
@@ -63,8 +64,8 @@ def _least_log_mass(thetas: np.ndarray, density: Machine, key: tuple[int, int]) 
     The mean weight is unbiased, so however badly the Gaussian fits, the chance that it is k times
     too large is under 1/k. The largest weight stands in for the sum.
     """
-    fit, count, n = Ellipsoid(thetas), len(_SHRINKAGES), thetas.shape[1]
+    fit, count, n = Gaussian(thetas), len(_SHRINKAGES), thetas.shape[1]
     z = normals(key, count * n).reshape(count, n)
     heights = density.map(fit.place(z * _SHRINKAGES[:, None]))[:, -1]
-    weights = heights + 0.5 * (z * z).sum(1) + fit.log_volume + n * portable("log", _SHRINKAGES)
-    return weights[weights < np.inf].max(initial=-np.inf) - portable("log", count)
+    weights = heights + 0.5 * (z * z).sum(1) + fit.log_volume + n * log(_SHRINKAGES)
+    return weights[weights < np.inf].max(initial=-np.inf) - log(count)

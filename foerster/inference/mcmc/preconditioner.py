@@ -1,15 +1,20 @@
-"""NUTS's linear change of variables, and how kernels apply it."""
+"""The linear change of variables under a leapfrog, and how kernels apply it."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from foerster.engine.native.jit import inlined, inner, kernel
+from foerster.engine.native.lanes import WIDTH
 from foerster.engine.native.memory import Pointer, at, pointer
 from foerster.engine.numeric import scalars
-from foerster.engine.numeric.heap import Matrix, lay_out, row, zeros
+from foerster.engine.numeric.heap import Matrix, lay_out, matrix_size, row, zeros
 from foerster.engine.numeric.matrices import add_rows, dot_rows
 from foerster.engine.numeric.vectors import copy, fill
+
+# The nanoseconds that a leapfrog step loses to any correction, to each row of it, and per entry.
+_MIXING, _PER_ROW, _PER_ELEMENT = 20.0, 3, 0.15
 
 
 class Preconditioner(NamedTuple):
@@ -33,6 +38,32 @@ class Metric(NamedTuple):
     basis: Matrix
     excess: Pointer  # stretch - 1
     dense: bool
+
+
+@kernel
+def worth_keeping(stretch: np.ndarray, n: int, cost: float, blur: float) -> int:
+    """How many of the first directions save more time in steps than they add to each.
+
+    A trajectory must cross the widest direction in steps that suit the narrow ones, so it takes
+    about max(σ) (Σσ⁻⁴)^¼ of them (Langmore et al., arXiv:1905.09813). Whatever is not corrected
+    is taken to be wrong by the factor `blur`.
+    """
+    k = len(stretch)
+    widest, stiffness, least, best = blur, 1 + n * blur, math.inf, k
+    for rank in range(k, -1, -1):
+        mixing = _MIXING * (rank > 0) + min(2 * rank, n) * (_PER_ELEMENT * n + _PER_ROW)
+        time = widest * math.sqrt(math.sqrt(stiffness)) * (cost + mixing)
+        if time <= least:
+            least, best = time, rank
+        left = stretch[max(rank - 1, 0)]
+        widest, stiffness = max(widest, left), stiffness + 1 / (left * left * (left * left)) - blur
+    return best
+
+
+def metric_size(p: Preconditioner) -> int:
+    """The most that `load` takes of a heap."""
+    rank, n = p.basis.shape
+    return matrix_size(rank + n * (2 * rank >= n) + 16, n + WIDTH)
 
 
 @inner

@@ -12,17 +12,22 @@ import numpy as np
 
 from foerster.engine.native.jit import inner, kernel
 from foerster.engine.native.lanes import Cursor, Lanes, fma, sweep
-from foerster.engine.native.memory import Pointer, at, doubles, pointer
+from foerster.engine.native.memory import Pointer, doubles, pointer
 from foerster.engine.numeric.heap import Matrix, lay_out, matrix_size, open_heap, row, zeros
-from foerster.engine.numeric.matrices import add_rows
-from foerster.engine.numeric.portable import take_logs
-from foerster.engine.numeric.random import fill_normal, fill_uniform
-from foerster.engine.numeric.vectors import add_scaled, copy, fill, multiply
+from foerster.engine.numeric.vectors import add_scaled, copy
 from foerster.engine.vm.interpreter import Handle, run
+from foerster.inference.mcmc.proposals import (
+    OPTIMAL_RATE,
+    Proposals,
+    open_proposals,
+    proposals_size,
+    propose,
+)
 from foerster.inference.signals import Link, count_one, is_stopped
 
-_BATCH = 64  # steps whose random numbers are made together
 _TRUST = 0.8  # the power of the screening Gaussian, which errs towards letting proposals pass
+_FLAT_BEYOND = 5.0  # with twice the dimension, a squared radius that a Gaussian seldom reaches
+_FEW_DIMENSIONS = 0.07  # over the dimension, what the best rate gains on OPTIMAL_RATE
 SIZE, READINESS = range(2)  # the step's size, and how readily warm-up may change it
 
 
@@ -35,15 +40,13 @@ class Walk(NamedTuple):
     position: Pointer
     factor: Matrix
     scale: Pointer
-    steps: Matrix
-    thresholds: Pointer
-    normals: Pointer
+    proposals: Proposals
     centre: Pointer  # of the Gaussian, whose covariance is factorᵀ factor
     whitened: Pointer  # the position, in that Gaussian's standard coordinates
 
 
 def heap_size(factor: np.ndarray) -> int:
-    return matrix_size(len(factor) + 5 * _BATCH + 24, factor.shape[1] + 8)
+    return proposals_size(factor.shape[1]) + matrix_size(len(factor) + 16, factor.shape[1])
 
 
 @inner
@@ -56,41 +59,11 @@ def begin(
     factor: np.ndarray,
     scale: Pointer,
 ) -> Walk:
-    n = len(theta)
-    return Walk(
-        tape, link, warming, lay_out(heap, pointer(theta), 1, n).start,
-        lay_out(heap, pointer(factor), len(factor), n), scale, zeros(heap, _BATCH, n),
-        zeros(heap, 1, _BATCH).start, zeros(heap, 1, _BATCH * n).start,
-        zeros(heap, 1, n).start, zeros(heap, 1, n).start,
-    )  # fmt: skip
-
-
-@inner
-def _prepare(w: Walk, batch: int) -> None:
-    """Make a batch's unscaled steps, and the log ratios that would accept them.
-
-    In few dimensions many normal steps are too short to be of use or too long to be accepted. So
-    most adapted steps are drawn towards one length (Yang and Rodríguez 2013), which keeps them
-    symmetric. The rest stay normal, for places where the posterior is narrower.
-    """
-    s, n, factor = w.link, w.factor.columns, w.factor
-    fill_uniform(w.thresholds, _BATCH, s.key0, s.key1, 2 * s.chain + w.warming, batch, 0)
-    take_logs(_BATCH, w.thresholds)
-    fill_normal(w.normals, _BATCH * n, s.key0, s.key1, 2 * s.chain + w.warming, batch, 0)
-    for step in range(_BATCH if w.scale[READINESS] > 0 else 0):
-        z, squares = at(w.normals, step * n), 0.0
-        for i in range(n):
-            squares += z[i] * z[i]
-        stretch = 0.3 + 0.75 * math.sqrt(n / squares) if step & 7 else 1.0
-        for i in range(n):
-            z[i] *= stretch
-    for step in range(_BATCH):
-        out, z = row(w.steps, step), at(w.normals, step * n)
-        if factor.rows == 1:
-            multiply(n, out, z, factor.start)
-        else:
-            fill(n, out, 0.0)
-            add_rows(out, z, factor.start, n, n, factor.stride)
+    n, stream = len(theta), 2 * link.chain + warming
+    root, vectors = lay_out(heap, pointer(factor), len(factor), n), zeros(heap, 2, n)
+    proposals = open_proposals(heap, link.key0, link.key1, stream, root, scale[READINESS] > 0)
+    position, centre = lay_out(heap, pointer(theta), 1, n).start, row(vectors, 0)
+    return Walk(tape, link, warming, position, root, scale, proposals, centre, row(vectors, 1))
 
 
 @sweep
@@ -103,12 +76,12 @@ def _squared_radius(start: Cursor, size: Lanes, z: Cursor) -> Lanes:
 def _screen(w: Walk, size: float, z: Pointer) -> float:
     """The Gaussian's log density a step away. It is flat far out, so heavy tails are left alone."""
     n = w.factor.columns
-    return -0.5 * _TRUST * min(_squared_radius(n, w.whitened, size, z), 2.0 * n + 5)
+    return -0.5 * _TRUST * min(_squared_radius(n, w.whitened, size, z), 2.0 * n + _FLAT_BEYOND)
 
 
 @inner
 def _whiten(w: Walk) -> float:
-    """Solve whitened @ factor = position - centre, and return the Gaussian's log density there."""
+    """The Gaussian's log density at the position, by solving whitened @ factor = θ - centre."""
     for j in range(w.factor.columns):
         rest = w.position[j] - w.centre[j]
         for i in range(j):
@@ -121,13 +94,13 @@ def _whiten(w: Walk) -> float:
 def walk(
     w: Walk, first: int, thin: int, screens: bool, thetas: Matrix, stats: Pointer
 ) -> tuple[int, int]:
-    """Fill the rows of `thetas` and `stats`, and return how many were done before any stop.
+    """The number of rows of `thetas` and `stats` that were filled before any stop, and a loss.
 
-    Warm-up only tries the screen out. The second result counts the moves that it would have cost.
+    Warm-up only tries the screen out. The loss counts the moves that it would have cost.
     """
     tape, warming = w.tape, w.warming
     n, proposal, result = tape.input_size, doubles(tape.input), doubles(tape.output)
-    target = 0.234 + 0.07 / n  # near the best rate for a Gaussian
+    target = OPTIMAL_RATE + _FEW_DIMENSIONS / n
     copy(n, proposal, w.position)
     run(tape)
     lp, size, step, lost = result[0], w.scale[SIZE], first * thin, 0
@@ -135,14 +108,12 @@ def walk(
     for i in range(thetas.rows):
         accepted = 0
         for _ in range(thin):
-            place = step % _BATCH
-            if place == 0 or step == first * thin:
-                _prepare(w, step // _BATCH)
-            step, threshold = step + 1, w.thresholds[place]
-            guess = _screen(w, size, at(w.normals, place * n)) - level if screens else 0.0
+            z, shift, threshold = propose(w.proposals, step)
+            step += 1
+            guess = _screen(w, size, z) - level if screens else 0.0
             if guess <= threshold and not warming:
                 continue
-            add_scaled(n, proposal, w.position, size, row(w.steps, place))
+            add_scaled(n, proposal, w.position, size, shift)
             run(tape)
             if is_stopped(w.link):
                 return i, lost
@@ -170,7 +141,7 @@ def sample(
     centre: np.ndarray, first: int, thin: int, thetas: np.ndarray, stats: np.ndarray,
     memory: np.ndarray,
 ) -> int:  # fmt: skip
-    """An empty `centre` means that no proposal is screened."""
+    """The number of rows filled before any stop. With an empty `centre`, nothing is screened."""
     w = begin(open_heap(memory), tape, link, False, theta, factor, pointer(scale))
     for j in range(len(centre)):
         w.centre[j] = centre[j]

@@ -17,8 +17,8 @@ from foerster.engine.numeric.random import fill_normal, uniform
 from foerster.engine.numeric.scalars import exp
 from foerster.engine.numeric.vectors import copy, dot
 from foerster.engine.vm.interpreter import Handle, run
-from foerster.inference.mcmc.leapfrog import Phase, evaluate, leapfrog
-from foerster.inference.mcmc.preconditioner import Metric, Preconditioner, load
+from foerster.inference.mcmc.leapfrog import Phase, evaluate, leapfrog, phase_at
+from foerster.inference.mcmc.preconditioner import Metric, Preconditioner, load, metric_size
 from foerster.inference.signals import Link, count_one, is_stopped
 
 DIVERGENCE = 1000.0  # the energy error at which a trajectory is abandoned
@@ -65,14 +65,8 @@ _WORKSPACE_ROWS = 3 * LEVELS
 
 
 def memory_for(p: Preconditioner, max_depth: int) -> np.ndarray:
-    rank, n = p.basis.shape
-    rows = _WORKSPACE_ROWS + 3 * max_depth + 16 + rank + n * (2 * rank >= n)
-    return buffer(matrix_size(rows, n + 2 * WIDTH))
-
-
-@inner
-def _phase(work: Matrix, slot: int) -> Phase:
-    return Phase(row(work, 3 * slot), row(work, 3 * slot + 1), row(work, 3 * slot + 2))
+    rows = _WORKSPACE_ROWS + 3 * max_depth
+    return buffer(metric_size(p) + matrix_size(rows, len(p.scale) + WIDTH))
 
 
 @inner
@@ -143,9 +137,9 @@ def _transition(
 ) -> Stats:
     """The statistics of a transition that replaces the workspace's draw, of log density `lp`."""
     n, key0, key1, chain = tape.input_size, link.key0, link.key1, link.chain
-    draw, candidate = _phase(work, DRAW), _phase(work, CANDIDATE)
-    forward, backward = _phase(work, FORWARD), _phase(work, BACKWARD)
-    scratch, whole = _phase(work, SCRATCH), _span(work, WHOLE)
+    draw, candidate = phase_at(work, DRAW), phase_at(work, CANDIDATE)
+    forward, backward = phase_at(work, FORWARD), phase_at(work, BACKWARD)
+    scratch, whole = phase_at(work, SCRATCH), _span(work, WHOLE)
     growing_total = _span(work, GROWING).total
     fill_normal(draw.momentum, n, key0, key1, chain, iteration, 0)
     for end in (forward, backward):
@@ -229,10 +223,10 @@ def sample(
     n, heap = tape.input_size, open_heap(memory)
     metric = load(heap, preconditioner)
     work = zeros(heap, _WORKSPACE_ROWS + 3 * schedule.max_depth, n + WIDTH)  # for sixteen normals
-    draw = _phase(work, DRAW)
+    draw = phase_at(work, DRAW)
     for column in range(n):
         draw.position[column] = doubles(tape.input)[column] = theta[column]
-    lp = evaluate(tape, metric, draw.force, _phase(work, SCRATCH))
+    lp = evaluate(tape, metric, draw.force, phase_at(work, SCRATCH))
     step = exp(tuning[LOG_STEP if schedule.tunes else MEAN_LOG_STEP])
     for i in range(len(stats)):
         done = _transition(

@@ -9,8 +9,9 @@ import numpy as np
 
 from foerster.engine.numeric.random import normals, uniforms
 from foerster.inference.particles.lineage import variance_of_sum
-from foerster.inference.particles.smc.mixture import Mixture, portable
+from foerster.inference.particles.smc.mixture import Mixture
 from foerster.inference.particles.smc.target import Point, Target
+from foerster.math import exp, log
 
 
 def posterior_density(at: Point, position: Any) -> Any:
@@ -39,10 +40,10 @@ def bridge(
         target.evaluate(posterior_density, x) - fit.log_density(x) for x in (fresh, thetas)
     )
     for _ in range(50):
-        up, down = (portable("exp", -np.maximum(x, -600)) for x in (drawn - guess, guess - held))
+        up, down = (exp(-np.maximum(x, -600)) for x in (drawn - guess, guess - held))
         up, down = 1 / (1 + up), 1 / (1 + down)
         slope = (up * (1 - up)).sum() / up.sum() + (down * (1 - down)).sum() / down.sum()
-        step = float(portable("log", up.sum() / down.sum()) / max(slope, 0.5))
+        step = float(log(up.sum() / down.sum()) / max(slope, 0.5))
         guess += step
         if abs(step) < 1e-6:
             break

@@ -21,11 +21,11 @@ from foerster.inference.particles.lineage import (
 )
 from foerster.inference.particles.resampling import normalise
 from foerster.inference.particles.smc.loop import Keys, Population, evolve
-from foerster.inference.particles.smc.mixture import portable
 from foerster.inference.particles.smc.options import SMCOptions
 from foerster.inference.particles.smc.paths import Onward
 from foerster.inference.particles.smc.target import Target
 from foerster.inference.signals import STEPS
+from foerster.math import log
 from foerster.model.joint import Joint
 from foerster.model.trace import Trace
 from foerster.posterior.particles import ParticlePosterior
@@ -128,7 +128,7 @@ def _record(found: list[Population], before: dict[str, Any]) -> dict[str, Any]:
     estimates = np.array([population.log_evidence for population in found])
     variance = np.square([population.log_evidence_se for population in found]).mean()
     spread = estimates.var(ddof=1) if len(found) > 1 else 0.0
-    increment = normalise(estimates)[1] - float(portable("log", len(found)))
+    increment = normalise(estimates)[1] - float(log(len(found)))
     earlier_se = before.get("log_evidence_se", 0.0)
     se = math.sqrt(earlier_se * earlier_se + max(variance, spread) / len(found))
     doubts = []

@@ -1,117 +1,66 @@
 """A population's shape: its mean and covariance, and those of any separate clusters."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from functools import reduce
-from typing import Any
 
 import numpy as np
 
-from foerster.engine import graph
-from foerster.engine.compile.tape import value
-from foerster.engine.native.memory import aligned_zeros, padded
-from foerster.engine.numeric import linalg
+from foerster.engine.native.jit import inner, kernel
+from foerster.engine.numeric import scalars
+from foerster.inference.gaussian import Gaussian
+from foerster.inference.particles.smc.kernel import PART
+from foerster.math import exp, log
 
-_FULL_UP_TO, _CLUSTERS_UP_TO = 400, 30  # dimensions
-_MOST_CUTS, _LEAST_GAIN = 3, 20.0
-_LOG_ROOT_TWO_PI = 0.9189385332046728
-
-
-def portable(op: str, *arrays: Any) -> Any:
-    """An elementwise function of plain numbers, with the same bits on every CPU."""
-    return value(graph.apply(op, *map(graph.constant, arrays)))[()]
+_CLUSTERS_UP_TO = 30  # dimensions, beyond which a cluster has too few particles for its own fit
+_MOST_CUTS = 3  # in succession, which give eight clusters
+_LEAST_GAIN = 20.0  # in log likelihood, which the best cut of one Gaussian does not reach
+_EVERY_CUT, _CUT_SPACING = 64, 8  # small clusters are tried at every size, and larger ones sparsely
+_WHOLE_SHARE = 1 / 25  # the size that the fit to all counts as, beside the clusters
 
 
-def tamed(thetas: np.ndarray) -> np.ndarray:
-    """Far outliers pulled in along their own direction, so that heavy tails leave a covariance."""
-    ordered = np.sort(thetas[:: 1 + len(thetas) // 128], axis=0)
-    low, middle, high = ordered[[len(ordered) // 20, len(ordered) // 2, -1 - len(ordered) // 20]]
-    x = thetas - middle
-    reach = (np.abs(x) / np.where(high > low, 1.5 * (high - low), np.inf)).max(1, keepdims=True)
-    return middle + x / np.maximum(reach, 1.0)
+@inner
+def _is_tried(cut: int, count: int) -> bool:
+    return min(cut, count - cut) < _EVERY_CUT or cut % _CUT_SPACING == 0
 
 
-def _times(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    return x * matrix if len(matrix) == 1 else linalg.product(x, matrix.T)
-
-
-class Ellipsoid:
-    """The mean and covariance of some particles: θ = mean + z @ root for standard normal z.
-
-    With too few distinct particles, or without `full`, each matrix is one row, its diagonal.
-    """
-
-    def __init__(self, thetas: np.ndarray, full: bool = True) -> None:
-        n = thetas.shape[1]
-        thetas = thetas[:: 1 + len(thetas) // (1000 + 100 * n)]
-        thetas = tamed(thetas) if full else thetas
-        self.mean, sd = thetas.mean(0), thetas.std(0)
-        axes = sd = np.where(sd > 1e-14 * np.abs(self.mean), sd, 1.0)
-        self.root, self.whiten, covariance = sd[None], 1 / sd[None], (sd * sd)[None]
-        if full and 1 < n <= _FULL_UP_TO and len(np.unique(thetas[:, 0])) > 2 * n + 2:
-            x = np.ascontiguousarray(((thetas - self.mean) / sd).T)
-            variances, directions = linalg.eigh(linalg.product(x, x) / len(thetas))
-            lengths = np.sqrt(np.maximum(variances, 1e-14))
-            axes, self.root = np.append(sd, lengths), lengths[:, None] * directions * sd
-            self.whiten = (directions / lengths[:, None] / sd).T
-            covariance = linalg.product(self.root.T, self.root.T)
-        self.covariance = covariance
-        self.log_volume = portable("log", axes).sum() + n * _LOG_ROOT_TWO_PI
-        rows = np.concatenate([self.mean[None], self.root, self.whiten, covariance])
-        self.table = aligned_zeros(len(rows) * padded(n)).reshape(len(rows), -1)
-        self.table[:, :n] = rows
-
-    def standardise(self, thetas: np.ndarray) -> np.ndarray:
-        return _times(thetas - self.mean, self.whiten)
-
-    def squared_radius(self, thetas: np.ndarray) -> np.ndarray:
-        return np.square(self.standardise(thetas)).sum(1)
-
-    def holds(self, thetas: np.ndarray) -> np.ndarray:
-        """Whether each row is within the radius that holds about 95% of the Gaussian."""
-        n = len(self.mean)
-        return self.squared_radius(thetas) < n + 2 * math.sqrt(2 * n)
-
-    def spread(self, slopes: np.ndarray) -> np.ndarray:
-        """Each row times the covariance."""
-        return _times(slopes, self.covariance)
-
-    def place(self, normals: np.ndarray) -> np.ndarray:
-        """The rows of θ that have these standard coordinates."""
-        return self.mean + _times(normals, self.root)
-
-
-def _clusters(thetas: np.ndarray, whole: Ellipsoid, cuts: int) -> list[tuple[int, Ellipsoid]]:
-    """Cut across a coordinate or a principal axis, if two Gaussians then fit far better than one.
+@kernel
+def _best_cut(views: np.ndarray, fewest: int, costs: np.ndarray) -> tuple[float, int, int]:
+    """The gain, the row and the place of the best cut of a sorted row into two Gaussians.
 
     A part with share s and variance v costs s log(√v / s) a particle. Cutting one Gaussian in two
-    raises that cost, so only real gaps and long tails are cut.
+    raises that cost, so only real gaps and long tails gain.
     """
+    count, best = views.shape[1], (0.0, 0, 0)
+    for view in range(len(views)):
+        for side in range(2):
+            total = squares = 0.0
+            for size in range(1, count + 1):
+                x = views[view, count - size if side else size - 1] - views[view, -side]
+                total, squares, cut = total + x, squares + x * x, count - size if side else size
+                if _is_tried(cut, count):
+                    mean, share = total / size, size / count
+                    spread = (squares / size - mean * mean) / (share * share)
+                    costs[side, cut] = 0.5 * size * scalars.log(spread) if spread > 0 else math.inf
+        for cut in range(fewest, count - fewest + 1):
+            gain = costs[0, count] - costs[0, cut] - costs[1, cut]
+            if _is_tried(cut, count) and gain > best[0]:
+                best = gain, view, cut
+    return best
+
+
+def _clusters(thetas: np.ndarray, whole: Gaussian, cuts: int) -> list[tuple[int, Gaussian]]:
+    """The size and fit of each cluster, from cuts across a coordinate or a principal axis."""
     count, n = thetas.shape
-    sizes = np.arange(n + 2, count - n - 1)
-    if not cuts or not len(sizes):
+    if not cuts or count < 2 * (n + 2):
         return [(count, whole)]
-    views = np.concatenate([thetas - whole.mean, whole.standardise(thetas)], 1).T
+    views = np.concatenate([thetas - whole.mean, whole.standardise(thetas)], 1).T.copy()
     ordered = np.sort(views, axis=1)
-
-    def cost(x: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        x = x - x[:, :1]
-        mean, square = (power.cumsum(1)[:, sizes - 1] / sizes for power in (x, x * x))
-        spread = (square - mean * mean) * np.square(count / sizes)
-        return 0.5 * sizes * portable("log", np.where(spread > 0, spread, np.inf))
-
-    sizes = sizes[(np.minimum(sizes, count - sizes) < 64) | (sizes % 8 == 0)]
-    with np.errstate(all="ignore"):
-        gains = cost(ordered, np.array([count])) - cost(ordered, sizes)
-        gains = np.nan_to_num(gains - cost(ordered[:, ::-1], count - sizes), nan=0.0)
-    view, best = np.unravel_index(gains.argmax(), gains.shape)
-    below = views[view] < ordered[view, sizes[best]]
-    if gains[view, best] < _LEAST_GAIN or below.sum() < 2:
+    gain, view, cut = _best_cut(ordered, n + 2, np.zeros((2, count + 1)))
+    below = views[view] < ordered[view, cut]
+    if gain < _LEAST_GAIN or below.sum() < 2:
         return [(count, whole)]
     parts = thetas[below], thetas[~below]
-    return [found for part in parts for found in _clusters(part, Ellipsoid(part), cuts - 1)]
+    return [found for part in parts for found in _clusters(part, Gaussian(part), cuts - 1)]
 
 
 class Mixture:
@@ -123,21 +72,23 @@ class Mixture:
     """
 
     def __init__(
-        self, thetas: np.ndarray, full: bool = True, missed: Sequence[Ellipsoid] = ()
+        self, thetas: np.ndarray, full: bool = True, missed: Sequence[Gaussian] = ()
     ) -> None:
-        self.parts, shares = [Ellipsoid(thetas, full)], [1.0]
+        self.parts, shares = [Gaussian(thetas, full)], [1.0]
         if full and thetas.shape[1] <= _CLUSTERS_UP_TO:
             distinct = thetas[np.append(True, (thetas[1:] != thetas[:-1]).any(1))]
             clusters = _clusters(distinct, self.parts[0], _MOST_CUTS)
             if len(clusters) > 1:
                 self.parts += [part for _, part in clusters]
-                shares = [len(distinct) / 25, *(size for size, _ in clusters)]
+                shares = [len(distinct) * _WHOLE_SHARE, *(size for size, _ in clusters)]
         self.parts += missed
         roots = np.append(
             np.sqrt(shares) / np.sqrt(shares).sum(), [1 / len(missed) for _ in missed]
         )
         self.shares = roots / roots.sum()
-        self.log_heights = portable("log", self.shares) - [p.log_volume for p in self.parts]
+        self.log_heights = log(self.shares) - [p.log_volume for p in self.parts]
+        tables = [part.table for part in self.parts]
+        self.records = np.array(list(zip(self.shares, self.log_heights, *zip(*tables))), PART)
 
     def draw(self, normals: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         """A row of θ for each row of normals, with Gaussian parts."""
@@ -148,9 +99,8 @@ class Mixture:
         return thetas
 
     def log_density(self, thetas: np.ndarray) -> np.ndarray:
-        """The density of what `draw` gives."""
-        terms = (
-            height - 0.5 * part.squared_radius(thetas)
-            for height, part in zip(self.log_heights, self.parts)
-        )
-        return reduce(lambda a, b: portable("logaddexp", a, b), terms)
+        """The log density of what `draw` gives."""
+        radii = np.array([part.squared_radius(thetas) for part in self.parts])
+        terms = self.log_heights[:, None] - 0.5 * radii
+        top = terms.max(0)
+        return top + log(exp(terms - top).sum(0))

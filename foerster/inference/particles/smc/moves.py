@@ -4,19 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from foerster.engine.native.memory import address_of, aligned_zeros
+from foerster.engine.numeric.heap import buffer
 from foerster.engine.vm.machine import Machine
-from foerster.inference.particles.smc import chain
-from foerster.inference.particles.smc.mixture import Ellipsoid, Mixture, tamed
+from foerster.inference.gaussian import Gaussian, winsorised
+from foerster.inference.mcmc.preconditioner import Preconditioner
+from foerster.inference.mcmc.proposals import OPTIMAL_RATE, OPTIMAL_SCALE
+from foerster.inference.particles.smc.kernel import Plan, heap_size, run_chains
+from foerster.inference.particles.smc.mixture import Mixture
 from foerster.inference.particles.smc.options import SMCOptions
 from foerster.inference.particles.smc.target import Formula, Target
 
-_GRADIENTS_FROM, _MOST_LEAPS = 6, 12
-_PILOTS, _FRINGE_MOVES = 200, 60
+Key = tuple[int, int]
+_GRADIENTS_FROM = 6  # dimensions, under which a walk is cheaper
+_MOST_LEAPS, _DURATION = 12, 2.6  # with its jitter, a trajectory lasts about a quarter of an orbit
+_GRADIENT_RATE = 0.7  # of acceptance, which is near the best for Hamiltonian moves
+_FEW_DIMENSIONS = 0.206  # over the dimension, which raises a walk's best rate to 0.44 in one
+_PILOTS = 200  # particles, which measure a rate to 0.03
+_TOLERANCE, _DAMPING = 0.1, 0.1  # of that rate; the second keeps a scale above 0 at a rate of 0
+_FUSSY_TRIALS, _MOST_TRIALS = 4, 40  # after the first few, any rate away from 0 and 1 will do
+_ONLY_JUMPS, _SOME_JUMPS = 0.4, 0.02  # rates above which independent proposals earn their cost
+_FRINGE_MOVES = 60
+# A step's moves last until the pilots' correlation with their start is this low, or at the last
+# step, whose particles are the result, lower still. They have a budget, which the last multiplies.
+_FORGOTTEN, _LAST_FORGOTTEN = 0.2, 0.05
+_MOST_TRAJECTORIES, _MOST_STEPS, _STEPS_PER_DIMENSION, _LAST_BUDGET = 8, 20, 10, 8
 _JUMPS = 40  # that offer each particle the places which the population has missed
 _REFITS = 5  # of the moves to a cloud that is spreading through a mode
 
@@ -29,25 +44,10 @@ def theta_scales(thetas: Any, scale: float) -> np.ndarray:
     return thetas.std(0) * (scale / math.sqrt(thetas.shape[1]))
 
 
-class Plan(NamedTuple):
-    """The moves of one step, as `chain.Settings` describes them."""
-
-    moves: int
-    jump_every: int
-    leaps: int = 0
-    scale: float = 0.0
-    fringe_moves: int = 0
-
-    @property
-    def name(self) -> str:
-        local = "gradient" if self.leaps else "walk"
-        return (local, "independent", f"{local} and independent")[self.jump_every]
-
-
-def _memory(before: np.ndarray, after: np.ndarray) -> float:
+def _autocorrelation(before: np.ndarray, after: np.ndarray) -> float:
     """The largest correlation of a column with its earlier self, less what chance would give."""
     with np.errstate(all="ignore"):
-        x, y = (tamed(states) for states in (before, after))
+        x, y = (winsorised(states) for states in (before, after))
         x, y = x - x.mean(0), y - y.mean(0)
         found = (x * y).sum(0) / np.sqrt((x * x).sum(0) * (y * y).sum(0))
     found[:-1] = np.nan_to_num(found[:-1], nan=1.0)  # the density alone may well be flat
@@ -65,17 +65,22 @@ class Mover:
 
     def __init__(self, options: SMCOptions, target: Target, formula: Formula) -> None:
         self.options, self.target, self.formula = options, target, formula
-        self.scale = 0.0
+        self.scale, n = 0.0, target.dimension
+        self._identity = Preconditioner(np.ones(n), np.empty((0, n)), np.empty(0), np.empty((2, 0)))
         self.memory = 0.0  # what the latest pilots kept of their start, if they set the length
         self.discrete = [s.name for s in target.at.joint.latents if s.dist.support.discrete]
         if options.move == "gradient" and self.discrete:
             raise TypeError(f"A gradient cannot move the discrete latent {self.discrete[0]!r}.")
 
     def move(
-        self, thetas: np.ndarray, parents: np.ndarray, position: Any, is_last: bool, keys: Any
+        self,
+        thetas: np.ndarray,
+        parents: np.ndarray,
+        position: Any,
+        is_last: bool,
+        keys: tuple[Key, Key],
     ) -> tuple[np.ndarray, str, int, int]:
-        """Each chain's kept states (chain, state, θ), the move's name, and how many moves were
-        made and accepted.
+        """The kept states (chain, state, θ), the move's name, and the moves made and accepted.
 
         Chains start from `parents`, and `thetas` is a whole population to size their moves by.
         `keys` has one key for the pilots and one for the chains.
@@ -95,14 +100,16 @@ class Mover:
         ]
         states = np.concatenate([states[..., :-1] for states, _ in halves])
         made, accepted = (halves[0][1] + halves[1][1]).tolist()
-        return states, plan.name, made, accepted
+        local = "gradient" if plan.leaps else "walk"
+        name = (local, "independent", f"{local} and independent")[plan.jump_every]
+        return states, name, made, accepted
 
-    def jump(self, thetas: np.ndarray, missed: list[Ellipsoid], key: Any) -> np.ndarray:
+    def jump(self, thetas: np.ndarray, missed: list[Gaussian], key: Key) -> np.ndarray:
         """The particles after independent proposals that also reach the `missed` places."""
         fit = Mixture(thetas, missed=missed)
         return self._run(thetas, fit, Plan(_JUMPS, 1), key, 0, 1)[0][:, 0, :-1]
 
-    def explore(self, cloud: np.ndarray, keys: Callable[[str, int], Any]) -> np.ndarray:
+    def explore(self, cloud: np.ndarray, keys: Callable[[str, int], Key]) -> np.ndarray:
         """Draws of the mode in which a tight cloud lies, at the latest position."""
         # Only a local move, with its size tuned, makes the cloud grow quickly.
         options = SMCOptions(move="covariance" if self.discrete else "gradient")
@@ -113,38 +120,30 @@ class Mover:
         return cloud
 
     def _run(
-        self, thetas: np.ndarray, fit: Mixture, plan: Plan, key: Any, first: int, kept: int
+        self, thetas: np.ndarray, fit: Mixture, plan: Plan, key: Key, stream: int, kept: int
     ) -> tuple[np.ndarray, np.ndarray]:
         density = self.target.density(self.formula, self.position, plan.leaps > 0)
-        thetas, stride = np.ascontiguousarray(thetas), fit.parts[0].table.shape[1]
-        tables = np.array([(address_of(part.table), len(part.root)) for part in fit.parts])
-        addresses = map(address_of, (tables, fit.shares, fit.log_heights))
-        common = chain.Settings._make([*key, first, *plan, len(tables), *addresses, stride])
-        states = np.empty((len(thetas), kept, thetas.shape[1] + 1))
-        counts = np.zeros((len(thetas), 2), np.int64)
+        thetas, n, counts = np.ascontiguousarray(thetas), thetas.shape[1], []
+        states = np.empty((len(thetas), kept, n + 1))
+        whole, cost = fit.parts[0], float(density.tape.cost)
+        preconditioner = whole.preconditioner(cost) if plan.leaps else self._identity
 
         def work(machine: Machine, rows: slice) -> None:
-            settings = common._replace(first=first + rows.start)
-            chain.run_chains(
-                density.load(machine).handle, settings, thetas[rows], states[rows], counts[rows],
-                aligned_zeros(chain.workspace_size(stride)),
-            )  # fmt: skip
+            tape = density.load(machine).handle._replace(input_size=n)
+            how = tape, preconditioner, fit.records, plan, tuple(key), stream, rows.start
+            memory = buffer(heap_size(preconditioner))
+            counts.append(run_chains(*how, thetas[rows], states[rows], memory))
 
         self.target.workers.spread(density.tape, len(thetas), work)
-        return states, counts.sum(0)
+        return states, np.sum(counts, axis=0)
 
     def _uses_gradient(self) -> bool:
         if self.options.move != "auto":
             return self.options.move == "gradient"
-        if self.discrete or self.target.dimension < _GRADIENTS_FROM:
-            return False
-        try:
-            self.target.density(self.formula, self.position, with_gradient=True)
-        except TypeError:  # a block without a gradient
-            return False
-        return True
+        is_suited = not self.discrete and self.target.dimension >= _GRADIENTS_FROM
+        return is_suited and self.target.has_gradient(self.formula, self.position)
 
-    def _plan(self, pilots: np.ndarray, fit: Mixture, is_last: bool, key: Any) -> Plan:
+    def _plan(self, pilots: np.ndarray, fit: Mixture, is_last: bool, key: Key) -> Plan:
         options, n, used = self.options, self.target.dimension, 0
 
         def trial(plan: Plan, kept: int = 1) -> tuple[np.ndarray, float]:
@@ -156,38 +155,39 @@ class Mover:
         jump_every = int(options.move == "independent")
         if options.move == "auto":
             rate = trial(Plan(1, 1))[1]
-            jump_every = 1 if rate > 0.4 else 2 if rate > 0.02 else 0
+            jump_every = 1 if rate > _ONLY_JUMPS else 2 if rate > _SOME_JUMPS else 0
         plan = Plan(1, 1) if jump_every == 1 else self._tune(trial)._replace(jump_every=jump_every)
         if options.waste_free or options.moves:
             return plan._replace(moves=options.moves or (options.waste_free or 0) - 1)
-        # As many moves as make the pilots forget where they were, within a budget.
-        most = (8 * (jump_every or 1) if plan.leaps else 20 + 10 * n) * (8 if is_last else 1)
-        # The last step doubles them, for the sake of rare particles that no pilot stands for.
-        enough, length = 0.05 if is_last else 0.2, jump_every or 1
+        most = _MOST_STEPS + _STEPS_PER_DIMENSION * n
+        most = _MOST_TRAJECTORIES * (jump_every or 1) if plan.leaps else most
+        most *= _LAST_BUDGET if is_last else 1
+        enough, length = _LAST_FORGOTTEN if is_last else _FORGOTTEN, jump_every or 1
         states = trial(plan._replace(moves=length), length + 1)[0]
         start, latest = states[:, 0], states[:, -1]
-        while (memory := _memory(start, latest)) > enough and length < most:
+        while (memory := _autocorrelation(start, latest)) > enough and length < most:
             more = -(-length // 4) * 2 if length > 1 else 1
             latest, length = trial(plan._replace(moves=more))[0][:, -1], length + more
         self.memory = float(memory)
+        # The last step doubles them, for the sake of rare particles that no pilot stands for.
         return plan._replace(moves=min(2 * length if is_last else length, most))
 
-    def _tune(self, trial: Any) -> Plan:
+    def _tune(self, trial: Callable[[Plan], tuple[np.ndarray, float]]) -> Plan:
         """One local move, with a scale at which about the ideal share is accepted."""
         n, has_gradient = self.target.dimension, self._uses_gradient()
-        unit, ideal = 1 / math.sqrt(n), 0.234 + 0.206 / n
+        unit, ideal = 1 / math.sqrt(n), OPTIMAL_RATE + _FEW_DIMENSIONS / n
         if has_gradient:
-            unit, ideal = math.sqrt(unit), 0.7
-        self.scale = self.options.scale or self.scale or 2.38
-        for attempt in range(40):
+            unit, ideal = math.sqrt(unit), _GRADIENT_RATE
+        self.scale = self.options.scale or self.scale or OPTIMAL_SCALE
+        for attempt in range(_MOST_TRIALS):
             step = self.scale * unit
-            # A trajectory should last about a quarter of an orbit.
-            leaps = min(math.ceil(2.6 / step), _MOST_LEAPS) if has_gradient else 0
+            leaps = min(math.ceil(_DURATION / step), _MOST_LEAPS) if has_gradient else 0
             plan = Plan(1, 0, leaps, float(step))
             if self.options.scale:
                 break
             rate = trial(plan)[1]
-            self.scale *= (rate + 0.1) / (ideal + 0.1)
-            if abs(rate - ideal) < 0.1 or (attempt > 3 and 0.1 < rate < 0.9):
+            self.scale *= (rate + _DAMPING) / (ideal + _DAMPING)
+            will_do = attempt >= _FUSSY_TRIALS and _TOLERANCE < rate < 1 - _TOLERANCE
+            if abs(rate - ideal) < _TOLERANCE or will_do:
                 break
         return plan

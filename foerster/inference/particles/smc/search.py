@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from foerster.engine.numeric.random import normals
+from foerster.inference.gaussian import Gaussian
 from foerster.inference.particles.smc.evidence import posterior_density
-from foerster.inference.particles.smc.mixture import Ellipsoid, Mixture, portable
+from foerster.inference.particles.smc.mixture import Mixture
 from foerster.inference.particles.smc.target import Target
+from foerster.math import exp
 
 SCOUTS = 600  # all miss a basin of 1% of the prior once in 400 runs
 _ASCENT_STEPS, _MOST_MODES = 400, 3
@@ -51,7 +53,7 @@ class Search:
         self.normals = normals(key, _DRAWS * target.dimension).reshape(_DRAWS, -1)
         self.squares = np.square(self.normals).sum(1)
 
-    def neck(self) -> list[Ellipsoid]:
+    def neck(self) -> list[Gaussian]:
         """The places on the way up from the highest particles, if any of them lacks particles.
 
         A Gaussian climbs by being fitted to its own best draws, as in the cross-entropy method. A
@@ -62,7 +64,7 @@ class Search:
         places, is_short = [], False
         for done in range(_ROUNDS):
             centre = elite.mean(0)
-            place = Ellipsoid(centre + _WIDENING * (elite - centre))
+            place = Gaussian(centre + _WIDENING * (elite - centre))
             places.append(place)
             drawn, heights, log_weights = self._draw(place)
             if self._is_short(place, drawn, heights, log_weights):
@@ -79,7 +81,7 @@ class Search:
 
     def modes(
         self, scouts: np.ndarray, explore: Callable[[np.ndarray], np.ndarray]
-    ) -> Iterator[Ellipsoid]:
+    ) -> Iterator[Gaussian]:
         """The modes that lack particles, among those that `scouts` climb to.
 
         `explore` turns a tight cloud of points into draws of the mode that it lies in.
@@ -92,14 +94,14 @@ class Search:
             if not len(peaks):
                 return
             cloud = peaks[0] + 1e-3 * (home[-1].place(self.normals) - home[-1].mean)
-            place = Ellipsoid(explore(cloud))
+            place = Gaussian(explore(cloud))
             if self._is_short(place, *self._draw(place)):
                 yield place
             apart = home[0].squared_radius(peaks - peaks[0] + home[0].mean)
             is_new = (apart > home[0].squared_radius(peaks) / 4) & ~place.holds(peaks)
             peaks = peaks[is_new]
 
-    def _draw(self, place: Ellipsoid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _draw(self, place: Gaussian) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Draws of a Gaussian with their log densities and log weights, from the highest down."""
         drawn = place.place(self.normals)
         heights = self.target.evaluate(posterior_density, drawn)
@@ -108,12 +110,12 @@ class Search:
         return drawn[order], heights[order], log_weights[order]
 
     def _is_short(
-        self, place: Ellipsoid, drawn: np.ndarray, heights: np.ndarray, log_weights: np.ndarray
+        self, place: Gaussian, drawn: np.ndarray, heights: np.ndarray, log_weights: np.ndarray
     ) -> bool:
         """Whether the highest or the outermost part of a place has more mass than particles."""
         log_weights = np.where(place.holds(drawn), log_weights, -np.inf)
         ceiling = min(np.sort(log_weights)[-1 - _CLIPPED], 300.0)  # whose square is finite
-        weights = portable("exp", np.minimum(log_weights, ceiling)) * len(self.thetas) / _DRAWS
+        weights = exp(np.minimum(log_weights, ceiling)) * len(self.thetas) / _DRAWS
         inside, radii = place.holds(self.thetas), self.home[0].squared_radius(drawn)
         for ours, theirs in ((heights, self.heights[inside]), (radii, self.radii[inside])):
             order = np.argsort(-ours, kind="stable")
@@ -127,16 +129,14 @@ class Search:
 
 
 def _ascend(
-    target: Target, thetas: np.ndarray, home: list[Ellipsoid]
+    target: Target, thetas: np.ndarray, home: list[Gaussian]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Where gradient ascent takes these points, and how high, leaving out those that come `home`.
 
     Steps follow the particles' covariance, with the lengths of Barzilai and Borwein (1988). So for
     a posterior near a Gaussian, all come home in a few.
     """
-    try:
-        target.density(posterior_density, (), with_gradient=True)
-    except TypeError:  # a block without a gradient
+    if not target.has_gradient(posterior_density):
         return thetas[:0], np.empty(0)
     whole, n = home[0], target.dimension
     found = target.run(posterior_density, thetas, with_gradient=True)

@@ -14,11 +14,13 @@ from foerster.engine.array.traced import Array, as_array
 from foerster.engine.compile.tape import lower, total
 from foerster.engine.graph import Node, rewrite
 from foerster.engine.graph.gradient import gradient
+from foerster.engine.native.memory import padded
 from foerster.engine.vm.machine import Machine, Tape
 from foerster.inference.workers import Workers
 from foerster.model.joint import LIKELIHOOD, Joint
 from foerster.model.trace import Trace, as_model, site_name
 from foerster.posterior.fit import fitted_latents
+from foerster.posterior.posterior import Posterior
 
 Formula = Callable[["Point", Any], Any]
 
@@ -97,7 +99,10 @@ def _latents(trace: Trace) -> list[tuple[Any, ...]]:
 
 
 class Density(NamedTuple):
-    """A tape that reads θ and then `numbers`, and whose last output is a log density."""
+    """A tape whose last output is a log density. It reads θ and, at its end, `numbers`.
+
+    Padding lies between them, so that a kernel may write θ in whole vectors.
+    """
 
     tape: Tape
     numbers: list[float]
@@ -143,6 +148,14 @@ class Target:
         self.workers.spread(density.tape, len(thetas), work)
         return found
 
+    def has_gradient(self, formula: Formula, position: Any = ()) -> bool:
+        """Whether the formula has one. That of a block may not."""
+        try:
+            self.density(formula, position, with_gradient=True)
+        except TypeError:
+            return False
+        return True
+
     def density(self, formula: Formula, position: Any, with_gradient: bool = False) -> Density:
         """The formula as a tape. The floats of a position are inputs, so they share one tape."""
         items = position if isinstance(position, tuple) else (position,)
@@ -150,8 +163,9 @@ class Target:
         fixed = tuple(... if isinstance(x, float | np.floating) else x for x in items)
         key = formula, fixed if isinstance(position, tuple) else fixed[0]
         if key not in self._graphs:
-            source = graph.placeholder((self.dimension + len(numbers),))
-            theta, *inputs = graph.split(source, [(self.dimension,)] + [()] * len(numbers))
+            n, room = self.dimension, padded(self.dimension)
+            source = graph.placeholder((room + len(numbers),))
+            theta, _, *inputs = graph.split(source, [(n,), (room - n,)] + [()] * len(numbers))
             traced = tuple(Array(inputs.pop(0)) if x is ... else x for x in fixed)
             with tracing():
                 result = formula(self.at, traced if isinstance(position, tuple) else traced[0])
@@ -167,7 +181,7 @@ class Target:
         """`count` rows of θ from the density `at.start`."""
         return self.at.joint.draw_tape().map(np.empty((count, 0)), key)
 
-    def thetas_of(self, post: Any, key: tuple[int, int]) -> np.ndarray:
+    def thetas_of(self, post: Posterior, key: tuple[int, int]) -> np.ndarray:
         """A row of θ for each draw of a posterior. `key` spreads a discrete k up to k + 1."""
         row, latents = fitted_latents(post, self.at.joint.trace)
         tape = self.at.joint.inverse_tape(row, latents)

@@ -9,10 +9,12 @@ SMALL_BASIN = targets.modes(20, (0.9, -4, 0.65), (0.1, 4, 1))
 
 
 def test_a_mode_that_tempering_loses_is_found_and_given_its_share():
-    post = fo.infer(SMALL_BASIN.model, fo.SMC(), seed=1)
-    assert post.record["runs"][0]["path"][0] < SMALL_BASIN.answer["log_evidence"] - 2
-    fo.check(post, SMALL_BASIN.answer)
-    assert post.verdict.ok
+    posts = [fo.infer(SMALL_BASIN.model, fo.SMC(), seed=seed) for seed in range(3)]
+    along_path = min(post.record["runs"][0]["path"][0] for post in posts)
+    assert along_path < SMALL_BASIN.answer["log_evidence"] - 2
+    for post in posts:
+        fo.check(post, SMALL_BASIN.answer)
+        assert post.verdict.ok
 
 
 def test_a_thin_mode_is_climbed_to_its_top():
