@@ -270,17 +270,16 @@ class Distribution:
         return np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
 
     def validate(self) -> None:
-        ranges: dict[Node, Range] = {}
         for need in self.requirements():
-            if need.value.node.known and not need.support.surely_contains(need.value, ranges):
+            if need.value.node.known and not need.support.surely_contains(need.value):
                 need.enforce()
 
-    def validity(self, ranges: dict[Node, Range]) -> list[Any]:
+    def validity(self) -> list[Any]:
         """Truth values for the requirements that only a run can settle."""
         return [
             need.support.contains(need.value)
             for need in self.requirements()
-            if not need.support.surely_contains(need.value, ranges)
+            if not need.support.surely_contains(need.value)
         ]
 
     def map(self, how: Callable[[Array], Array]) -> Distribution:

@@ -316,8 +316,8 @@ class Ordered(Distribution):
     def batch_shape(self) -> Shape:
         return self.dist.batch_shape[:-1]
 
-    def validity(self, ranges: dict[Node, Range]) -> list[Any]:
-        return [holds.all(-1) if holds.ndim else holds for holds in super().validity(ranges)]
+    def validity(self) -> list[Any]:
+        return [holds.all(-1) if holds.ndim else holds for holds in super().validity()]
 
     def outcome_requirements(self, x: Array) -> Iterator[Requirement]:
         yield from self.dist.outcome_requirements(x)

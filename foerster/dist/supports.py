@@ -41,7 +41,7 @@ class Support:
         """For each value, whether it is in the set."""
         raise NotImplementedError
 
-    def surely_contains(self, value: Array, ranges: dict[Node, Range]) -> bool:
+    def surely_contains(self, value: Array) -> bool:
         """Whether the graph alone shows that `contains` can be skipped."""
         return False
 
@@ -175,14 +175,14 @@ class Interval(Support):
         inside = value == value if inside is None else inside
         return inside & (np.floor(value) == value) if self.discrete else inside
 
-    def surely_contains(self, value: Array, ranges: dict[Node, Range]) -> bool:
+    def surely_contains(self, value: Array) -> bool:
         if self.discrete and value.kind == "f" and value.node.op != "floor":
             return False
         if is_always(self.low, -math.inf) and is_always(self.high, math.inf):
             return True
-        smallest, largest = bounds(value.node, ranges)
-        low = bounds(self.low.node, ranges)[1] if isinstance(self.low, Array) else self.low
-        high = bounds(self.high.node, ranges)[0] if isinstance(self.high, Array) else self.high
+        smallest, largest = bounds(value.node)
+        low = bounds(self.low.node)[1] if isinstance(self.low, Array) else self.low
+        high = bounds(self.high.node)[0] if isinstance(self.high, Array) else self.high
         if self.closed or not value.node.known:  # a latent meets an open end only by underflow
             return low <= smallest and largest <= high
         return low < smallest and largest < high

@@ -32,7 +32,7 @@ class _Vectors(Support):
         op, args = ("exp", node.args) if node.op == "exp" else ("reshape", (node,))
         return Array(Node(op, args, node.shape, type(self).__name__))
 
-    def surely_contains(self, value: Array, ranges: dict[Node, Range]) -> bool:
+    def surely_contains(self, value: Array) -> bool:
         return value.node.op in ("exp", "reshape") and value.node.attr == type(self).__name__
 
 
@@ -51,8 +51,8 @@ class Each(_Vectors):
     def contains(self, value: Any) -> Any:
         return (self.interval.contains(value) & np.isfinite(value)).all(-1)
 
-    def surely_contains(self, value: Array, ranges: dict[Node, Range]) -> bool:
-        return not value.node.known and self.interval.surely_contains(value, ranges)
+    def surely_contains(self, value: Array) -> bool:
+        return not value.node.known and self.interval.surely_contains(value)
 
     def describe(self, *limits: float) -> str:
         ends = self.interval.limits()
@@ -85,9 +85,9 @@ class Increasing(Each):
     def contains(self, value: Any) -> Any:
         return super().contains(value) & (value[..., 1:] > value[..., :-1]).all(-1)
 
-    def surely_contains(self, value: Array, ranges: dict[Node, Range]) -> bool:
-        signed = _Vectors.surely_contains(self, value, ranges)
-        return signed and self.interval.surely_contains(value, ranges)
+    def surely_contains(self, value: Array) -> bool:
+        signed = _Vectors.surely_contains(self, value)
+        return signed and self.interval.surely_contains(value)
 
     def describe(self, *limits: float) -> str:
         return "increasing: " + super().describe()
@@ -179,8 +179,8 @@ class LowerCholesky(_Vectors):
         above = value[(..., *np.triu_indices(value.shape[-1], 1))]
         return (diagonal(value) > 0).all(-1) & (above == 0).all(-1)
 
-    def surely_contains(self, value: Array, ranges: dict[Node, Range]) -> bool:
-        return _Vectors.surely_contains(correlation_cholesky, value, ranges)
+    def surely_contains(self, value: Array) -> bool:
+        return _Vectors.surely_contains(correlation_cholesky, value)
 
     def describe(self, *limits: float) -> str:
         return "a lower triangular matrix with a positive diagonal"

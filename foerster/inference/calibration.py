@@ -73,7 +73,7 @@ def _put_outcomes(
             if item.value is not None:
                 given = item.value.node
                 for scan in scans[::-1]:
-                    rows = {row: rewrite.batch_last(x) for row, x in scan.rows.items()}
+                    rows = {row: graph.batch_last(x) for row, x in scan.rows.items()}
                     given = rewrite.batch_first(rewrite.Batch(rows, scan.length)(given))
                 if not given.known:
                     raise ValueError(

@@ -144,7 +144,7 @@ def check_site(trace: Trace, site: Site, lift: Lift) -> None:
     if site.init is not None:
         needs.append(Requirement("init", site.init, site.dist.support))
     for subject, array, support in needs:
-        if (array.node.known or site.steps) and not support.surely_contains(array, trace.ranges):
+        if (array.node.known or site.steps) and not support.surely_contains(array):
             skip = site.has_gaps and is_missing(array, support.event_ndim)
             Requirement(f"Site {site.name!r}: {subject}", array, support).enforce(lift, skip)
 

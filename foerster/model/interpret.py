@@ -19,7 +19,6 @@ from foerster.engine.array.functions import broadcast_to
 from foerster.engine.array.traced import Array, as_array
 from foerster.engine.array.ufuncs import where
 from foerster.engine.graph import Node, Shape, rewrite
-from foerster.engine.graph.bounds import Range
 from foerster.model.checks import is_missing
 from foerster.model.trace import Scan, Site, Trace
 
@@ -42,7 +41,6 @@ class Interpreter:
         self._latents, self._outcomes = latents, outcomes
         self.replacements = dict(given or {})
         self.records: Records = {}
-        self.ranges: dict[Node, Range] = {}
         self.random = Random(self._noise)
         self._scans: list[tuple[int, dict[Node, Node]]] = []
 
@@ -67,7 +65,7 @@ class Interpreter:
         """The current step's part of an array that has a first axis for each open scan."""
         for _, rows in self._scans:
             row = graph.placeholder(stacked.shape[1:])
-            rows[row], stacked = rewrite.batch_last(stacked), row
+            rows[row], stacked = graph.batch_last(stacked), row
         return Array(stacked)
 
     def _noise(self, kind: str, shape: Shape) -> Node:
@@ -92,7 +90,7 @@ class Interpreter:
         return records
 
     def _scan(self, scan: Scan) -> Records:
-        rows = {row: rewrite.batch_last(self.node(stack)) for row, stack in scan.rows.items()}
+        rows = {row: graph.batch_last(self.node(stack)) for row, stack in scan.rows.items()}
         self._scans.append((scan.length, rows))
         records = self.run(scan.items)
         self._scans.pop()
@@ -120,8 +118,8 @@ class Interpreter:
             where(np.isnan(x), 0.0, x) if gaps and (support.discrete or support.event_ndim) else x
         )
         terms = broadcast_to(d.log_density(safe), shape)
-        conditions = d.validity(self.ranges)
-        if not inside and not support.surely_contains(x, self.ranges):
+        conditions = d.validity()
+        if not inside and not support.surely_contains(x):
             conditions.append(support.contains(x))
         guard = None
         for holds in conditions:

@@ -91,7 +91,7 @@ def scan(step: Callable[[Any, Any], Any], state: Any, rows: Any, *, keep: bool =
     loop.histories = [graph.placeholder((*shape, loop.length + 1)) for shape in before]
     trace.add(loop)
 
-    stack = rewrite.Batch({x: rewrite.batch_last(all) for x, all in stacks.items()}, loop.length)
+    stack = rewrite.Batch({x: graph.batch_last(all) for x, all in stacks.items()}, loop.length)
 
     def stacked(check: Callable[[Lift], None], outer: Lift) -> None:
         check(lambda node: outer(rewrite.batch_first(stack(node))))

@@ -24,7 +24,6 @@ from foerster.engine.array.traced import (
 )
 from foerster.engine.array.views import Loan, TracingError, tracer
 from foerster.engine.graph import Node, Shape
-from foerster.engine.graph.bounds import Range
 from foerster.model.constants import Listener, afresh
 from foerster.model.data import bind, bind_like
 from foerster.model.labels import Column
@@ -111,7 +110,6 @@ class Trace:
         self.returned: dict[str, Array] = {}
         self.groups: list[Any] = []
         self.open_scans: list[Scan] = []
-        self.ranges: dict[Node, Range] = {}
         self.inspected: set[Node] = set()
         self.compared: set[Node] = set()
         self.operations = 0

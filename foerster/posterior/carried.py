@@ -52,7 +52,7 @@ def signatures(series: Series) -> Named:
             continue
         for row in used_rows(item, step_reads(item)):
             data = value(item.rows[row])[:_STEPS] if item.length else np.ones(1)
-            rows[row] = rewrite.batch_last(graph.constant(np.resize(data, (_STEPS, *row.shape))))
+            rows[row] = graph.batch_last(graph.constant(np.resize(data, (_STEPS, *row.shape))))
         at.run(item.items)
         formulas = list(map(at.node, [*item.following, *item.starts.values()]))
         formulas, count = rewrite.substitute(formulas, dict(ends)), len(item.starts)

@@ -80,7 +80,7 @@ def draw_site(site: Site, at: Interpreter) -> Array:
             "Give it a proper one."
         )
     drawn, batch = as_array(d.draw(at.random, shape)), shape[: len(shape) - len(d.event_shape)]
-    for holds in d.validity(at.ranges):
+    for holds in d.validity():
         fits = holds.ndim <= len(batch) and all(
             a in (1, b) for a, b in zip(holds.shape[::-1], batch[::-1])
         )

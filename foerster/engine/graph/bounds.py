@@ -6,11 +6,10 @@ from foerster.engine.graph.rules import REAL, Range
 from foerster.engine.graph.values import value
 
 
-def bounds(node: Node, ranges: object = None) -> Range:
+def bounds(node: Node) -> Range:
     """An interval that holds every element that is not NaN.
 
-    It is kept on the node, so that asking at each step of a loop takes linear time. `ranges` is
-    not read.
+    It is kept on the node, so that asking at each step of a loop takes linear time.
     """
 
     def is_leaf(x: Node) -> bool:

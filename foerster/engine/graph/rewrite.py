@@ -9,7 +9,6 @@ import numpy as np
 
 from foerster.engine import graph
 from foerster.engine.graph import ONE, ZERO, Node, batch_first, dependents, reshape
-from foerster.engine.graph import batch_last as batch_last
 from foerster.engine.graph.affine import affine, coefficient_of
 from foerster.engine.graph.operations import OPERATIONS
 

@@ -304,7 +304,7 @@ class NextSteps:
 
 
 def _check_step(trace: Trace, scan: Scan, rows: dict[Node, Node], length: int, outer: Lift) -> None:
-    stack = rewrite.Batch({row: rewrite.batch_last(x) for row, x in rows.items()}, length)
+    stack = rewrite.Batch({row: graph.batch_last(x) for row, x in rows.items()}, length)
 
     def lift(node: Node) -> Node:
         return outer(rewrite.batch_first(stack(node)))

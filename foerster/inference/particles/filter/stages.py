@@ -47,7 +47,7 @@ def _draw(site: Site, at: Interpreter) -> dict[str, Any]:
             "and leaves the evidence undefined. Give it a proper one."
         )
     if site.proposal is None:
-        unsure = [holds.all() for holds in d.validity(at.ranges) if not holds.node.known]
+        unsure = [holds.all() for holds in d.validity() if not holds.node.known]
         guard = {"guard": sum(where(holds, 0.0, -math.inf) for holds in unsure)} if unsure else {}
         return {"draw": d.draw(at.random, shape), **guard}
     proposal = at(site.proposal)
