@@ -5,7 +5,7 @@ from __future__ import annotations
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -170,11 +170,11 @@ def _report(results: list[tuple[dict[str, float], bool]], level: float, seed: in
 
 
 def calibrate(
-    model: Any,
+    model: object,
     method: Method = _DEFAULT,
     *,
     simulations: int = 200,
-    fit: Any = None,
+    fit: object = None,
     level: float = 0.01,
     seed: int | None = None,
     executor: Executor | None = None,
@@ -195,7 +195,7 @@ def calibrate(
     require_method(method)
     seed = choose_seed(seed)
     monitor.begin_run()
-    truths = simulate(model, simulations, seed=seed)
+    truths = simulate(as_model(model), simulations, seed=seed)
     for site in as_model(model).trace().sites:
         if not np.isfinite(truths[site]).all():
             raise ValueError(f"Some prior draws of {site!r} are not finite. Narrow the priors.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from concurrent.futures import Executor
-from typing import Any
 
 from foerster.inference.mcmc.nuts import NUTS
 from foerster.inference.method import Method, Run, require_method
@@ -17,7 +16,7 @@ _DEFAULT = NUTS()
 
 
 def infer(
-    model: Any,
+    model: object,
     method: Method = _DEFAULT,
     *,
     seed: int | None = None,

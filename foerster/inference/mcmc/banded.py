@@ -16,9 +16,13 @@ import numpy as np
 from foerster.engine.vm.machine import Machine
 from foerster.inference.mcmc.preconditioner import filter_rows
 
-_SHORTEST = 48
+_SHORTEST = 48  # a low-rank metric serves a shorter series
 NONE = np.empty((2, 0))
 _PROBED_DRAWS, _PROBED_NUMBERS = 12, 4000  # in all, and at a time
+_STEP = 1e-5  # of a typical scale, for a finite difference of the gradient
+_LEAST_LINK = 1e-4  # between neighbours, as a share of the diagonal; less is rounding
+_TOLERANCE = 1e-3  # of the links' size, for the Hessian to count as tridiagonal
+_LARGEST_RHO = 1.01  # a random walk's, with its rounding; a larger one would explode
 
 
 @contextmanager
@@ -60,7 +64,7 @@ def _curvature(
     batch, sums = 1 + _PROBED_NUMBERS // n, (0.0, np.zeros(n), np.zeros(n - 1))
     for some in np.split(draws, range(1, len(draws), batch)):  # one draw rules out most latents
         (columns,) = _response(machine, some, span, 1.0 * (t == half)[None], step)
-        if not (abs(columns[:, half - 1]) > 1e-4 * abs(columns[:, half])).all():
+        if not (abs(columns[:, half - 1]) > _LEAST_LINK * abs(columns[:, half])).all():
             return None
         rho = columns[:, half - 2, None] / columns[:, half - 1, None]
         # Three combs find a tridiagonal matrix, and a fourth pattern tests that it is one.
@@ -73,8 +77,8 @@ def _curvature(
         expected = middle * test
         expected[:, 1:] += below * test[:-1]
         expected[:, :-1] += below * test[1:]
-        fits = np.abs(expected - found[3]).sum(1) < 1e-3 * np.abs(below).sum(1)
-        if not (fits.all() and abs(rho).max() < 1.01):
+        fits = np.abs(expected - found[3]).sum(1) < _TOLERANCE * np.abs(below).sum(1)
+        if not (fits.all() and abs(rho).max() < _LARGEST_RHO):
             return None
         sums = sum(rho[:, 0], sums[0]), sum(middle, sums[1]), sum(below, sums[2])
     return sums[0] / len(draws), sums[1] / len(draws), sums[2] / len(draws)
@@ -86,7 +90,7 @@ def fit(machine: Machine, spans: list[slice], thetas: np.ndarray, scale: np.ndar
     series = np.zeros((2, thetas.shape[1]))
     draws = thetas[:: -max(len(thetas) // _PROBED_DRAWS, 1)]
     for span in [span for span in spans if span.stop - span.start >= _SHORTEST]:
-        step = 1e-5 * float(np.sort(scale[span])[(span.stop - span.start) // 2])
+        step = _STEP * float(np.sort(scale[span])[(span.stop - span.start) // 2])
         if not (found := _curvature(machine, draws, span, step)):
             span = slice(span.start + 1, span.stop)  # a stationary start has a scale of its own
             found = _curvature(machine, draws, span, step)

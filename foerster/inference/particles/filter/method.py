@@ -81,7 +81,7 @@ class _Stages(Job[int, None, None]):
         return {index: index for index in range(self.finished, len(self.stages))}
 
     def accept(self, index: int, reached: None) -> None:
-        self.finished, self.done = index + 1, self.done + self.stages[index].steps
+        self.finished, self.done = index + 1, self.particles.steps
 
     def result(self, workers: Workers) -> None:
         """Nothing, since the particles have moved in place."""

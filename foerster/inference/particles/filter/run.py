@@ -134,7 +134,7 @@ class Particles:
     def run(
         self, index: int, rows: np.ndarray, pool: Workers | None = None, threads: int = 1
     ) -> None:
-        """Take a step of one stage for each row. Any threads but this one come from `pool`."""
+        """Take a step of one stage for each row, on this thread and any more from `pool`."""
         stage, s, start = self.program.stages[index], self.store, self.done[index]
         if self._machines[0] != index or len(self._machines[1]) < threads:
             self._machines = index, [Machine(stage.tape) for _ in range(threads)]

@@ -33,8 +33,8 @@ _LONG = 10  # a value that stays unchanged for more steps than this is static
 _NOISE = ("uniform", "normal")
 
 
-def family(site: Site) -> str:
-    """The "v" of the sites ("v", 0), ("v", 1), ... in a plain loop."""
+def loop_name(site: Site) -> str:
+    """The name "v" of the sites ("v", 0), ("v", 1), ... in a plain loop."""
     return site.name.partition("[")[0]
 
 
@@ -172,13 +172,13 @@ class Program:
 
     def _add_site(self, site: Site, at: Interpreter) -> None:
         earlier = self.stages[-1].outcomes
-        if earlier and (site.role == "latent" or family(site) == family(earlier[0])):
+        if earlier and (site.role == "latent" or loop_name(site) == loop_name(earlier[0])):
             self.stages.append(Stage())
         stage, records = self.stages[-1], at.run([site])
         stage.add(records)
         if site.role == "latent":
             stage.made[site.result.node] = records[site]["draw"]
-            name = site.name if family(site) in stage.watched else family(site)
+            name = site.name if loop_name(site) in stage.watched else loop_name(site)
             stage.watched[name] = site.result
             self._latents[site] = len(self.stages) - 1, site.result.node
 
@@ -252,11 +252,11 @@ class Program:
         self.carried = self.series.carried if scans and is_recent(scans[-1]) else {}
         lasting = [x for x, use in self._last_use.items() if is_static(x) and is_recent(use)]
         behind = set(graph.order([*lasting, *self.carried.values()], graph.is_known))
-        newest = {family(site): index for site, (index, _) in self._latents.items()}
+        newest = {loop_name(site): index for site, (index, _) in self._latents.items()}
         self.held = {
             site.name: site.result.like(key, site.axes[1:] if site.steps else site.axes)
             for site, (index, key) in self._latents.items()
-            if index == newest[family(site)] and (is_recent(index) or key in behind)
+            if index == newest[loop_name(site)] and (is_recent(index) or key in behind)
         } | returned
         for node in self.series.carried.values():  # a stream waits in that scan, and saves these
             self._last_use[node] = max(self._last_use.get(node, 0), scans[-1])
@@ -270,7 +270,7 @@ class Program:
             static = self.stages[0].static = kept
         starts = {x: start for scan in self.series.scans for x, start in scan.starts.items()}
         behind = set(graph.order([*static, *(starts.get(x, x) for x in static)], graph.is_known))
-        names = [family(site) for site, (_, key) in self._latents.items() if key in behind]
+        names = [loop_name(site) for site, (_, key) in self._latents.items() if key in behind]
         self.static = list(dict.fromkeys(names))
 
     def _lower(self) -> None:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
+from foerster.engine.array.traced import Array
 from foerster.engine.numeric.random import normals, uniforms
 from foerster.inference.particles.lineage import variance_of_sum
 from foerster.inference.particles.smc.mixture import Mixture
 from foerster.inference.particles.smc.target import Point, Target
 from foerster.math import exp, log
 
+_MOST_STEPS, _TOLERANCE = 50, 1e-6  # of Newton's method, which takes a few if there is overlap
+_LEAST_SLOPE = 0.5  # which keeps its steps short where the equation is flat
+_LEAST_OVERLAP = 10  # draws' worth, under which the variance cannot be estimated
+_LOWEST = -600  # a log ratio whose exponential is still a normal number
 
-def posterior_density(at: Point, position: Any) -> Any:
+
+def posterior_density(at: Point, position: object) -> Array:
     return at.prior + at.likelihood
 
 
@@ -39,15 +44,15 @@ def bridge(
     drawn, held = (
         target.evaluate(posterior_density, x) - fit.log_density(x) for x in (fresh, thetas)
     )
-    for _ in range(50):
-        up, down = (exp(-np.maximum(x, -600)) for x in (drawn - guess, guess - held))
+    for _ in range(_MOST_STEPS):
+        up, down = (exp(-np.maximum(x, _LOWEST)) for x in (drawn - guess, guess - held))
         up, down = 1 / (1 + up), 1 / (1 + down)
         slope = (up * (1 - up)).sum() / up.sum() + (down * (1 - down)).sum() / down.sum()
-        step = float(log(up.sum() / down.sum()) / max(slope, 0.5))
+        step = float(log(up.sum() / down.sum()) / max(slope, _LEAST_SLOPE))
         guess += step
-        if abs(step) < 1e-6:
+        if abs(step) < _TOLERANCE:
             break
-    if not (abs(step) < 1e-6 and up.sum() > 10):
+    if not (abs(step) < _TOLERANCE and up.sum() > _LEAST_OVERLAP):
         return guess, math.inf
     variance = np.square(up - up.mean()).sum() + variance_of_sum(down - down.mean(), families)
     return guess, float(variance / np.square(up.sum()))

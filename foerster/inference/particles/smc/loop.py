@@ -19,10 +19,10 @@ from foerster.inference.particles.smc.mixture import Mixture
 from foerster.inference.particles.smc.moves import Mover
 from foerster.inference.particles.smc.options import SMCOptions
 from foerster.inference.particles.smc.search import SCOUTS, Search
-from foerster.inference.particles.smc.target import Target
+from foerster.inference.particles.smc.target import Position, Target
 
 _COLUMNS = ("position", "ess", "log_increment", "move", "moves", "accepted")
-_MOST_REPAIRS = 2
+_MOST_REPAIRS = 2  # mass that is still lacking after these is out of the moves' reach
 _EVIDENCE_ERRORS = 2.0  # a search allows for an evidence that is so many errors too low
 KeyOf = Callable[[str, int], tuple[int, int]]
 
@@ -76,7 +76,7 @@ def evolve(
     start: Population | None = None,
     on_step: Callable[[], None] = lambda: None,
 ) -> Population:
-    """One run along `options.path`, from draws of the prior or from the particles of `start`."""
+    """The population after one run along `options.path`, from the prior or from `start`."""
     path, count, kept = options.path, options.particles, options.waste_free or 1
     position, mover = path.first(target), Mover(options, target, path.log_density)
     start = start or Population(target.draw(count, keys("start", 0)), np.arange(count))
@@ -155,7 +155,9 @@ def _complete(
         estimates["path"] = estimates["path"][0], math.inf  # it never saw that mass
 
 
-def _no_weight(target: Target, thetas: np.ndarray, step: int, position: Any, log_sum: float) -> str:
+def _no_weight(
+    target: Target, thetas: np.ndarray, step: int, position: Position, log_sum: float
+) -> str:
     if log_sum > 0:
         return f"A particle has infinite weight at step {step}, position {position}."
     return (

@@ -22,7 +22,7 @@ from foerster.inference.particles.lineage import (
 from foerster.inference.particles.resampling import normalise
 from foerster.inference.particles.smc.loop import Keys, Population, evolve
 from foerster.inference.particles.smc.options import SMCOptions
-from foerster.inference.particles.smc.paths import Onward
+from foerster.inference.particles.smc.paths import Update
 from foerster.inference.particles.smc.target import Target
 from foerster.inference.signals import STEPS
 from foerster.math import log
@@ -73,7 +73,7 @@ class SMC(SMCOptions):
         the earlier ones. `log_evidence` adds it to that of `post`, which for Markov chains is 0.
         Rows that bring new latents, as a new group does, are refused.
         """
-        return self._sample(replace(self, path=Onward([post.fitted("update")])), trace, run, post)
+        return self._sample(replace(self, path=Update([post.fitted("update")])), trace, run, post)
 
     def _sample(
         self, options: SMC, trace: Trace, run: Run, earlier: Posterior | None

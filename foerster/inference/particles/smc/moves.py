@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from foerster.engine.numeric.heap import buffer
 from foerster.engine.vm.machine import Machine
@@ -16,7 +16,7 @@ from foerster.inference.mcmc.proposals import OPTIMAL_RATE, OPTIMAL_SCALE
 from foerster.inference.particles.smc.kernel import Plan, heap_size, run_chains
 from foerster.inference.particles.smc.mixture import Mixture
 from foerster.inference.particles.smc.options import SMCOptions
-from foerster.inference.particles.smc.target import Formula, Target
+from foerster.inference.particles.smc.target import Formula, Position, Target
 
 Key = tuple[int, int]
 _GRADIENTS_FROM = 6  # dimensions, under which a walk is cheaper
@@ -27,7 +27,7 @@ _PILOTS = 200  # particles, which measure a rate to 0.03
 _TOLERANCE, _DAMPING = 0.1, 0.1  # of that rate; the second keeps a scale above 0 at a rate of 0
 _FUSSY_TRIALS, _MOST_TRIALS = 4, 40  # after the first few, any rate away from 0 and 1 will do
 _ONLY_JUMPS, _SOME_JUMPS = 0.4, 0.02  # rates above which independent proposals earn their cost
-_FRINGE_MOVES = 60
+_FRINGE_MOVES = 60  # which fit one batch of proposals
 # A step's moves last until the pilots' correlation with their start is this low, or at the last
 # step, whose particles are the result, lower still. They have a budget, which the last multiplies.
 _FORGOTTEN, _LAST_FORGOTTEN = 0.2, 0.05
@@ -36,7 +36,7 @@ _JUMPS = 40  # that offer each particle the places which the population has miss
 _REFITS = 5  # of the moves to a cloud that is spreading through a mode
 
 
-def theta_scales(thetas: Any, scale: float) -> np.ndarray:
+def theta_scales(thetas: ArrayLike, scale: float) -> np.ndarray:
     """Each coordinate's sd over the population, times scale/√dimension."""
     thetas = np.asarray(thetas, np.float64)
     if thetas.ndim != 2:
@@ -76,7 +76,7 @@ class Mover:
         self,
         thetas: np.ndarray,
         parents: np.ndarray,
-        position: Any,
+        position: Position,
         is_last: bool,
         keys: tuple[Key, Key],
     ) -> tuple[np.ndarray, str, int, int]:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from foerster.inference.particles.smc.target import Point, Target
+from foerster.engine.array.traced import Array
+from foerster.inference.particles.smc.target import Point, Position, Target
 from foerster.inference.particles.smc.weights import next_delta
 from foerster.options import require_count, require_number
 
@@ -41,21 +42,21 @@ class Path:
 
     ends_at_posterior = False
 
-    def first(self, target: Target) -> Any:
+    def first(self, target: Target) -> Position:
         """The position whose density is `at.start`, from which the particles are drawn."""
         raise NotImplementedError
 
-    def is_last(self, target: Target, position: Any) -> bool:
+    def is_last(self, target: Target, position: Position) -> bool:
         """Whether the path ends here."""
         raise NotImplementedError
 
     def advance(
-        self, target: Target, thetas: np.ndarray, log_weights: np.ndarray, position: Any
-    ) -> tuple[Any, np.ndarray]:
+        self, target: Target, thetas: np.ndarray, log_weights: np.ndarray, position: Position
+    ) -> tuple[Position, np.ndarray]:
         """The next position, and each particle's log density there minus its log density here."""
         raise NotImplementedError
 
-    def log_density(self, at: Point, position: Any) -> Any:
+    def log_density(self, at: Point, position: Position) -> Array:
         """The log density that moves at this position leave invariant, in traced NumPy.
 
         The floats of a position arrive as traced numbers, so one tape serves them all. Whole
@@ -63,7 +64,7 @@ class Path:
         """
         raise NotImplementedError
 
-    def too_long(self, position: Any, max_steps: int) -> Exception:
+    def too_long(self, position: Position, max_steps: int) -> Exception:
         """The error to raise if `max_steps` steps have only reached this position."""
         return RuntimeError(
             f"{type(self).__name__} had only reached {position} after {max_steps} steps. Raise "
@@ -81,23 +82,28 @@ class _Stages(Path):
     def __post_init__(self) -> None:
         require_number("cess", self.cess, 0, 1)
 
-    def ends(self, at: Point, stage: Any) -> tuple[Any, Any]:
+    def ends(self, at: Point, stage: Position) -> tuple[Array, Array]:
         """The log densities at β = 0 and β = 1."""
         raise NotImplementedError
 
-    def _gain(self, at: Point, stage: Any) -> Any:
+    def _gain(self, at: Point, stage: Position) -> Array:
         before, after = self.ends(at, stage)
         return after - before
 
     def _temper(
-        self, target: Target, thetas: np.ndarray, log_weights: np.ndarray, stage: Any, beta: float
+        self,
+        target: Target,
+        thetas: np.ndarray,
+        log_weights: np.ndarray,
+        stage: Position,
+        beta: float,
     ) -> tuple[float, np.ndarray]:
         gains = target.evaluate(self._gain, thetas, stage)
         delta = next_delta(log_weights, gains, beta, self.cess)
         # A whole 1 gets its own tape, which leaves out the density that has faded.
         return 1 if delta == 1 - beta or beta + delta >= 1 else beta + delta, delta * gains
 
-    def log_density(self, at: Point, position: Any) -> Any:
+    def log_density(self, at: Point, position: Position) -> Array:
         stage, beta = position
         before, after = self.ends(at, stage)
         return (before, after)[beta] if type(beta) is int else (1 - beta) * before + beta * after
@@ -111,21 +117,21 @@ class Tempering(_Stages):
     as long as keeps the conditional ESS at the fraction `cess`.
     """
 
-    def first(self, target: Target) -> Any:
+    def first(self, target: Target) -> Position:
         return 0
 
-    def is_last(self, target: Target, position: Any) -> bool:
+    def is_last(self, target: Target, position: Position) -> bool:
         return position == 1
 
-    def ends(self, at: Point, stage: Any) -> tuple[Any, Any]:
+    def ends(self, at: Point, stage: Position) -> tuple[Array, Array]:
         return at.start, at.prior + at.likelihood
 
     def advance(
-        self, target: Target, thetas: np.ndarray, log_weights: np.ndarray, position: Any
-    ) -> tuple[Any, np.ndarray]:
+        self, target: Target, thetas: np.ndarray, log_weights: np.ndarray, position: Position
+    ) -> tuple[Position, np.ndarray]:
         return self._temper(target, thetas, log_weights, (), position)
 
-    def log_density(self, at: Point, position: Any) -> Any:
+    def log_density(self, at: Point, position: Position) -> Array:
         return super().log_density(at, ((), position))
 
 
@@ -147,19 +153,20 @@ class Batches(_Stages):
     def _size(self, at: Point) -> int:
         return self.size or -(-len(at.rows) // 10)
 
-    def first(self, target: Target) -> Any:
+    def first(self, target: Target) -> Position:
         if not len(target.at.rows):
             raise ValueError("Batches needs rows of data, and the model has none. Use Tempering.")
         return 0.0, 1
 
-    def is_last(self, target: Target, position: Any) -> bool:
+    def is_last(self, target: Target, position: Position) -> bool:
         return position == (len(target.at.rows), 1)
 
-    def ends(self, at: Point, stage: Any) -> tuple[Any, Any]:
+    def ends(self, at: Point, stage: Position) -> tuple[Array, Array]:
         total, size = len(at.rows), self._size(at)
 
         def with_rows(count: Any) -> Any:
-            base, share = at.prior, count / total
+            base: Array | np.ndarray = at.prior
+            share = count / total
             if at.start is not at.prior:  # a proposal fades as the data come in
                 base = np.where(share < 1, (1 - share) * at.start + share * at.prior, at.prior)
             return base + np.where(np.arange(total) < count, at.rows, 0.0).sum()
@@ -167,8 +174,8 @@ class Batches(_Stages):
         return with_rows(np.floor((stage - 1) / size) * size), with_rows(stage)
 
     def advance(
-        self, target: Target, thetas: np.ndarray, log_weights: np.ndarray, position: Any
-    ) -> tuple[Any, np.ndarray]:
+        self, target: Target, thetas: np.ndarray, log_weights: np.ndarray, position: Position
+    ) -> tuple[Position, np.ndarray]:
         rows, beta = position
         if beta == 1:
             rows, beta = float(min(rows + self._size(target.at), len(target.at.rows))), 0
@@ -184,42 +191,42 @@ class Levels(_Stages):
     position is (level, β). A coarse model must not rule out values that a finer one allows.
     """
 
-    models: Sequence[Any]
+    models: Sequence[object]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "models", tuple(self.models))
 
-    def _coarse(self, at: Point) -> Sequence[Any]:
+    def _coarse(self, at: Point) -> Sequence[object]:
         is_listed = bool(self.models) and self.models[-1] is at.joint.trace.model
         return self.models[: len(self.models) - is_listed]
 
-    def first(self, target: Target) -> Any:
+    def first(self, target: Target) -> Position:
         for model in self._coarse(target.at):
             target.at.under(model)
         return 0, 0
 
-    def is_last(self, target: Target, position: Any) -> bool:
+    def is_last(self, target: Target, position: Position) -> bool:
         return position == (len(self._coarse(target.at)), 1)
 
-    def ends(self, at: Point, stage: Any) -> tuple[Any, Any]:
+    def ends(self, at: Point, stage: Position) -> tuple[Array, Array]:
         levels = [*map(at.under, self._coarse(at)), at]
         before, after = levels[stage - 1], levels[stage]
         start = before.prior + before.likelihood if stage else at.start
         return start, after.prior + after.likelihood
 
     def advance(
-        self, target: Target, thetas: np.ndarray, log_weights: np.ndarray, position: Any
-    ) -> tuple[Any, np.ndarray]:
+        self, target: Target, thetas: np.ndarray, log_weights: np.ndarray, position: Position
+    ) -> tuple[Position, np.ndarray]:
         level, beta = (position[0] + 1, 0) if position[1] == 1 else position
         beta, increments = self._temper(target, thetas, log_weights, level, beta)
         return (level, beta), increments
 
 
-class Onward(Levels):
+class Update(Levels):
     """From an earlier model's posterior, where the particles already are, to the fitted one."""
 
     ends_at_posterior = False  # the evidence counts from wherever the earlier one did
 
-    def first(self, target: Target) -> Any:
+    def first(self, target: Target) -> Position:
         return super().first(target)[0], 1

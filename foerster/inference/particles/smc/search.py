@@ -20,10 +20,14 @@ from foerster.inference.particles.smc.target import Target
 from foerster.math import exp
 
 SCOUTS = 600  # all miss a basin of 1% of the prior once in 400 runs
-_ASCENT_STEPS, _MOST_MODES = 400, 3
+_ASCENT_STEPS, _MOST_MODES = 400, 3  # limits on the cost where a posterior has many modes
+_FIRST_STEP = 0.1  # of a scout's distance from the particles' mean
+_MOST_GROWTH, _RETREAT = 10, 0.25  # of a scout's step, after it rises and after it falls
+_CLOUD = 1e-3  # of the particles' spread, which starts well inside any mode that matters
 _HEAT, _FINALISTS = 60, 12  # a thin mode takes long to climb, so after these steps only a few go on
 _LOWEST_PEAK = 6.0  # a narrow mode this far under the median particle holds no mass
-_ROUNDS, _DRAWS, _ELITE = 16, 600, 100
+_ROUNDS, _DRAWS, _ELITE = 16, 600, 100  # of a climb; the best sixth of the draws give the next fit
+_LARGEST_LOG_WEIGHT = 300.0  # so that a squared weight is finite
 _LONG_CLIMB = 3  # rounds; near a Gaussian, the climb ends sooner
 _WIDENING = 1.2  # keeps the climbing Gaussian from collapsing before it has arrived
 _LEAST_RISE = 0.05  # in log density, for a round to be followed by another
@@ -73,9 +77,8 @@ class Search:
             rises = heights[_ELITE] > level + _LEAST_RISE
             if not rises and done < _LONG_CLIMB:
                 break
-            best = np.argsort(-log_weights[: 2 * _ELITE if rises else _DRAWS], kind="stable")[
-                :_ELITE
-            ]
+            candidates = log_weights[: 2 * _ELITE if rises else _DRAWS]
+            best = np.argsort(-candidates, kind="stable")[:_ELITE]
             elite, level = drawn[best], heights[_ELITE]
         return places if is_short else []
 
@@ -93,7 +96,7 @@ class Search:
         for _ in range(_MOST_MODES):
             if not len(peaks):
                 return
-            cloud = peaks[0] + 1e-3 * (home[-1].place(self.normals) - home[-1].mean)
+            cloud = peaks[0] + _CLOUD * (home[-1].place(self.normals) - home[-1].mean)
             place = Gaussian(explore(cloud))
             if self._is_short(place, *self._draw(place)):
                 yield place
@@ -114,7 +117,7 @@ class Search:
     ) -> bool:
         """Whether the highest or the outermost part of a place has more mass than particles."""
         log_weights = np.where(place.holds(drawn), log_weights, -np.inf)
-        ceiling = min(np.sort(log_weights)[-1 - _CLIPPED], 300.0)  # whose square is finite
+        ceiling = min(np.sort(log_weights)[-1 - _CLIPPED], _LARGEST_LOG_WEIGHT)
         weights = exp(np.minimum(log_weights, ceiling)) * len(self.thetas) / _DRAWS
         inside, radii = place.holds(self.thetas), self.home[0].squared_radius(drawn)
         for ours, theirs in ((heights, self.heights[inside]), (radii, self.radii[inside])):
@@ -142,7 +145,7 @@ def _ascend(
     found = target.run(posterior_density, thetas, with_gradient=True)
     with np.errstate(all="ignore"):
         slopes = found[:, :n] * whole.spread(found[:, :n])
-        rates = 0.1 * np.sqrt(whole.squared_radius(thetas) / slopes.sum(1))
+        rates = _FIRST_STEP * np.sqrt(whole.squared_radius(thetas) / slopes.sum(1))
         for done in range(_ASCENT_STEPS):
             is_home = np.any([part.holds(thetas) for part in home[1:] or home], axis=0)
             is_away = ~is_home & np.isfinite(found).all(1) & np.isfinite(rates)
@@ -156,7 +159,8 @@ def _ascend(
             tried = target.run(posterior_density, thetas + steps, with_gradient=True)
             rises = np.isfinite(tried).all(1) & (tried[:, n] > found[:, n])
             before, after = ((steps * x[:, :n]).sum(1) for x in (found, tried))
-            rates = rates * np.where(rises, before / np.maximum(before - after, before / 10), 0.25)
+            growth = before / np.maximum(before - after, before / _MOST_GROWTH)
+            rates = rates * np.where(rises, growth, _RETREAT)
             thetas = np.where(rises[:, None], thetas + steps, thetas)
             found = np.where(rises[:, None], tried, found)
     return thetas, found[:, n]

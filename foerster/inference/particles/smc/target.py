@@ -22,10 +22,12 @@ from foerster.model.trace import Trace, as_model, site_name
 from foerster.posterior.fit import fitted_latents
 from foerster.posterior.posterior import Posterior
 
-Formula = Callable[["Point", Any], Any]
+# Where a path stands: a number or a tuple of them, in a form that each path chooses for itself.
+Position = Any
+Formula = Callable[["Point", Position], Array]
 
 
-def _total(arrays: list[Node]) -> Any:
+def _total(arrays: list[Node]) -> Array:
     varying, constant = total(arrays)
     return Array(varying + constant)
 
@@ -38,33 +40,33 @@ class Point:
 
     def __init__(self, trace: Trace, theta: Node | None = None) -> None:
         self.joint = Joint(trace, theta)
-        self._others: dict[Any, Point] = {}
+        self._others: dict[object, Point] = {}
 
-    def __getitem__(self, name: Any) -> Any:
+    def __getitem__(self, name: str | tuple[object, ...]) -> Array:
         return self.joint.values[site_name(name)]
 
     @property
-    def theta(self) -> Any:
+    def theta(self) -> Array:
         """The unconstrained vector."""
         return Array(self.joint.theta)
 
     @cached_property
-    def prior(self) -> Any:
+    def prior(self) -> Array:
         """The prior density of θ."""
         return _total(self.joint.prior)
 
     @cached_property
-    def likelihood(self) -> Any:
+    def likelihood(self) -> Array:
         """The sum over all outcomes and factors."""
         return _total(self.joint.likelihood)
 
     @cached_property
-    def start(self) -> Any:
+    def start(self) -> Array:
         """The density of the first particles: the prior, with each `proposal` in its place."""
         return _total(self.joint.proposal)
 
     @cached_property
-    def rows(self) -> Any:
+    def rows(self) -> Array:
         """The likelihood by row: the first axis of each outcome and factor, end to end."""
         pieces = []
         for site, record in self.joint.records.items():
@@ -76,7 +78,7 @@ class Point:
                 pieces.append(graph.reduce("sum", by_row, 1))
         return Array(graph.pack(pieces))
 
-    def under(self, model: Any) -> Point:
+    def under(self, model: object) -> Point:
         """The same θ in another model, which must have the same latents."""
         if model not in self._others:
             trace = model if isinstance(model, Trace) else as_model(model).trace()
@@ -91,7 +93,7 @@ class Point:
         return self._others[model]
 
 
-def _latents(trace: Trace) -> list[tuple[Any, ...]]:
+def _latents(trace: Trace) -> list[tuple[object, ...]]:
     return [
         (site.name, site.shape, [None if g is None else list(g.levels) for g in site.axes])
         for site in trace.with_role("latent")
@@ -115,7 +117,7 @@ class Density(NamedTuple):
 class Target:
     """The model that a path leads to. `at` is its `Point`, and θ has `dimension` coordinates."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: object) -> None:
         self.at = Point(model if isinstance(model, Trace) else as_model(model).trace())
         self.dimension = self.at.joint.dimension
         self.workers = Workers(1)
@@ -126,7 +128,7 @@ class Target:
         """A worker traces the model for itself."""
         return Target, (self.at.joint.trace.model,)
 
-    def evaluate(self, formula: Formula, thetas: np.ndarray, position: Any = ()) -> np.ndarray:
+    def evaluate(self, formula: Formula, thetas: np.ndarray, position: Position = ()) -> np.ndarray:
         """`formula(at, position)`, a log density, at each row of `thetas`. NaN becomes -inf.
 
         The formula is NumPy on a `Point`. It is traced once, so pass the same function or method
@@ -136,7 +138,11 @@ class Target:
         return np.where(found < np.inf, found, -np.inf)
 
     def run(
-        self, formula: Formula, thetas: np.ndarray, position: Any = (), with_gradient: bool = False
+        self,
+        formula: Formula,
+        thetas: np.ndarray,
+        position: Position = (),
+        with_gradient: bool = False,
     ) -> np.ndarray:
         """For each row of `thetas`, the formula's gradient if asked for, and last its value."""
         density = self.density(formula, position, with_gradient)
@@ -148,7 +154,7 @@ class Target:
         self.workers.spread(density.tape, len(thetas), work)
         return found
 
-    def has_gradient(self, formula: Formula, position: Any = ()) -> bool:
+    def has_gradient(self, formula: Formula, position: Position = ()) -> bool:
         """Whether the formula has one. That of a block may not."""
         try:
             self.density(formula, position, with_gradient=True)
@@ -156,7 +162,7 @@ class Target:
             return False
         return True
 
-    def density(self, formula: Formula, position: Any, with_gradient: bool = False) -> Density:
+    def density(self, formula: Formula, position: Position, with_gradient: bool = False) -> Density:
         """The formula as a tape. The floats of a position are inputs, so they share one tape."""
         items = position if isinstance(position, tuple) else (position,)
         numbers = [float(x) for x in items if isinstance(x, float | np.floating)]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ def _cess(table: np.ndarray, n: int, delta: float) -> float:
     return first / second * first
 
 
-def _cess_curve(log_weights: Any, log_likelihoods: Any) -> Callable[[float], float]:
+def _cess_curve(log_weights: np.ndarray, log_likelihoods: np.ndarray) -> Callable[[float], float]:
     """The relative CESS as a function of δ > 0."""
     gains = np.asarray(log_likelihoods, np.float64)
     if gains.ndim != 1 or np.shape(log_weights) != gains.shape:
@@ -44,7 +43,7 @@ def _cess_curve(log_weights: Any, log_likelihoods: Any) -> Callable[[float], flo
     return lambda delta: _cess(table, n, float(delta))
 
 
-def relative_cess(log_weights: Any, log_likelihoods: Any, delta: float) -> float:
+def relative_cess(log_weights: np.ndarray, log_likelihoods: np.ndarray, delta: float) -> float:
     """The conditional ESS of the increments g = exp(δ·ℓ), as a fraction of N.
 
     With normalised weights W it is (Σ W g)² / Σ W g² (Zhou, Johansen and Aston 2016). Unlike the
@@ -56,7 +55,9 @@ def relative_cess(log_weights: Any, log_likelihoods: Any, delta: float) -> float
     return _cess_curve(log_weights, log_likelihoods)(delta) if delta else 1.0
 
 
-def next_delta(log_weights: Any, log_likelihoods: Any, beta: float, target: float) -> float:
+def next_delta(
+    log_weights: np.ndarray, log_likelihoods: np.ndarray, beta: float, target: float
+) -> float:
     """The step from `beta`: the rest of the way to 1 if that keeps `relative_cess` at `target`.
 
     Otherwise bisection finds the δ that meets it. It bisects log δ, because a vague prior can need
