@@ -289,7 +289,7 @@ class Distribution:
     def _guarded(self, result: Any) -> Any:
         if tracer.get() is not None:
             self.validate()
-            for valid in self.validity({}):
+            for valid in self.validity():
                 if not valid.node.known:
                     result = where(
                         valid if valid.ndim <= result.ndim else valid.all(), result, -math.inf
@@ -300,7 +300,7 @@ class Distribution:
         """`log_density` for any x. Like the next two, it takes the parameters to be valid."""
         support = self.support
         finite = not x.node.known or np.isfinite(value(x.node)).all()
-        if finite and not support.event_ndim and support.surely_contains(x, {}):
+        if finite and not support.event_ndim and support.surely_contains(x):
             shape = np.broadcast_shapes(self.batch_shape, x.shape)
             return broadcast_to(self.log_density(x), shape)
         inside = support.contains(x)
