@@ -106,6 +106,17 @@ def _memory(fits: Figures) -> str:
     ) + _table(("Model", "Data", "Draws", "Base", "Peak", "The rest"), "lrrrrr", rows)
 
 
+def _tricks(path: Path) -> str:
+    tricks = json.loads(path.read_text(encoding="utf-8"))["tricks"].items()
+    rows = [[name[0].upper() + name[1:], f"{x['ratio']:.2f}×"] for name, x in tricks]
+    return (
+        "## What each trick gains\n\nThe CPU time of a whole fit on one thread with a "
+        "[trick](../guides/engine.qmd#simplify) switched off, over the time with it, on a model "
+        "that it serves. For the samplers' tricks it is the time per effective draw. "
+        "`python -m tests.benchmarks.tricks` measures them, as the median over pairs of fits.\n\n"
+    ) + _table(("Trick", "Gain"), "lr", rows)
+
+
 def _remarks(entry: Figures) -> str:
     remarks = [
         f"Seed {x['seed']} missed: {x['missed']}." for x in entry.get("runs", []) if "missed" in x
@@ -163,6 +174,7 @@ def speed(path: Path = RESULTS) -> str:
         solo and _fixed_costs(solo),
         scaling and _scaling([*scaling.values()]),
         memory and _memory(memory["fits"]),
+        (tricks := path.with_name("tricks.json")).exists() and _tricks(tricks),
         contests and _every_run(contests),
     ]
     return "\n\n".join(block for block in blocks if block)

@@ -18,24 +18,31 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
+import numba
 import numpy as np
 
 import foerster as fo
 from foerster import dist
 from foerster.engine.compile import assembler, columns, logsumexp, loops, plan, rows, tape, terms
 from foerster.engine.graph import rewrite
+from foerster.inference import gaussian
+from foerster.inference.mcmc import banded, metric, metropolis_warmup
+from foerster.inference.particles.smc import moves
+from foerster.model.blocks import callout
+from foerster.posterior import diagnostics
 from tests.benchmarks import suite
 
 RESULTS = Path(__file__).with_suffix(".json")
-SECONDS = 100  # shared among the tricks, each of which may overrun by one pair of fits
+SECONDS = 120  # shared among the tricks, each of which may overrun by one pair of fits
 MOST_PAIRS = 41
 
 
 class Trick(NamedTuple):
     run: Callable[[int], object]
     off: Callable[[], AbstractContextManager]
+    per_draw: bool = False  # for a trick that changes how well the draws mix
 
 
 def fit(model, seed, **options):
@@ -138,7 +145,7 @@ def trick(model, off, **options):
 
 radon = partial(suite.model, "radon")
 _BRIEF = {"method": fo.NUTS(draws=50, chains=2)}  # for the models whose data outgrow the cache
-TRICKS = {
+TAPE_TRICKS = {
     "least squares": trick(regression, without("TERM_PASSES", rows.least_squares)),
     "merged rows": trick(radon, without("TERM_PASSES", rows.merge_rows)),
     "blocks": trick(
@@ -164,14 +171,62 @@ TRICKS = {
 }
 
 
+@numba.njit
+def _standard_normal(x):
+    return -0.5 * (x * x).sum(), (-x,)
+
+
+def mixing(model, off, **options):
+    return Trick(partial(fit, model, **options), off, per_draw=True)
+
+
+def wrapped(owner, name, wrapper):
+    return replaced(owner, name, partial(wrapper, getattr(owner, name)))
+
+
+_SMC = {"method": fo.SMC()}
+TRICKS = TAPE_TRICKS | {
+    "directions in the metric": mixing(
+        radon, wrapped(metric, "fit", lambda fit, *given: fit(*given[:3], 0, given[4]))
+    ),
+    "series in the metric": mixing(
+        partial(suite.model, "volatility_300"), replaced(banded, "fit", lambda *_: banded.NONE)
+    ),
+    "SMC's choice of rank": mixing(
+        radon, replaced(gaussian, "worth_keeping", lambda stretch, *_: len(stretch)), **_SMC
+    ),
+    "SMC's independent jumps": mixing(
+        partial(suite.model, "golf_logistic"),
+        lambda: patch.multiple(moves, _ONLY_JUMPS=1, _SOME_JUMPS=1),
+        **_SMC,
+    ),
+    "Metropolis's screen": mixing(
+        partial(logistic, 3000, 3),
+        wrapped(metropolis_warmup, "_warm_up", lambda warm_up, *given: warm_up(*given) and False),
+        method=fo.Metropolis(),
+    ),
+    "the verdict's screen": trick(
+        radon, replaced(diagnostics, "screen", lambda x: (np.full(x.shape[2], np.nan),) * 2)
+    ),
+    "reused switches of blocks": trick(
+        partial(fo.Block, {"x": 5}, value_and_grad=_standard_normal),
+        replaced(callout._Switch, "_spare", Mock(pop=Mock(side_effect=IndexError))),
+    ),
+}
+
+
 def measure(trick, seconds):
-    """The median CPU seconds with and without a trick, and the median ratio over seeds."""
+    """The median CPU seconds with and without a trick, and the median ratio over seeds.
+
+    With `per_draw`, they are the seconds for 1,000 effective draws of the worst element.
+    """
 
     def timed(context, seed):
         with context():
             start = time.process_time()
-            trick.run(seed)
-            return time.process_time() - start
+            post = trick.run(seed)
+            spent = time.process_time() - start
+        return spent * (1000 / post.summary()["ess_bulk"].min() if trick.per_draw else 1)
 
     timed(nullcontext, 0)  # which compiles whatever kernels it needs
     pairs, end = [], time.perf_counter() + seconds

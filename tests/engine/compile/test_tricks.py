@@ -9,7 +9,7 @@ from foerster.engine.compile import tape
 from foerster.model.joint import Joint
 from tests.benchmarks import tricks
 
-FITS = {name: x for name, x in tricks.TRICKS.items() if getattr(x.run, "func", 0) is tricks.fit}
+FITS = tricks.TAPE_TRICKS
 
 
 @pytest.mark.parametrize("name", FITS)
