@@ -198,3 +198,66 @@ def test_a_row_that_is_constant_in_a_latent_has_no_gradient_in_it(curve, rows):
     slopes = density.gradient(theta)
     assert np.isfinite(slopes).all()
     np.testing.assert_allclose(slopes, (up - down) / 2e-6, rtol=1e-5, atol=1e-5)
+
+
+def log_chance(chance, z, outcome):
+    @fo.model
+    def model():
+        p = chance(fo.sample("z", dist.Flat()))
+        fo.observe("y", dist.Categorical(p) if p.ndim else dist.Bernoulli(p), outcome)
+
+    return fo.log_density(model())([z])
+
+
+@pytest.mark.parametrize(
+    "chance",
+    [
+        lambda z: 0.5 * (1 + special.erf(z / np.sqrt(2))),
+        lambda z: 0.5 + 0.5 * special.erf(z / np.sqrt(2)),
+        lambda z: 0.5 * special.erfc(-z / np.sqrt(2)),
+    ],
+)
+def test_a_probit_by_the_error_function_keeps_both_tails(chance):
+    assert log_chance(chance, -20, 1) == pytest.approx(special.log_ndtr(-20))
+    assert log_chance(chance, 20, 0) == pytest.approx(special.log_ndtr(-20))
+
+
+@pytest.mark.parametrize("cdf", [special.ndtr, special.expit])
+@pytest.mark.parametrize("z", [-30, 0.3, 30])
+def test_a_difference_of_cumulative_chances_keeps_both_tails(cdf, z):
+    def classes(z):
+        return np.stack([1 - cdf(z + 0.5), cdf(z + 0.5) - cdf(z - 0.5), cdf(z - 0.5)])
+
+    expected = np.log(cdf(0.5 - abs(z)) - cdf(-0.5 - abs(z)))
+    assert log_chance(classes, z, 1) == pytest.approx(expected, rel=1e-12)
+
+
+def test_a_chance_that_cancels_to_zero_fails_the_verdict():
+    rng = np.random.default_rng(0)
+    x = np.append(6, rng.normal(size=3000))
+    y = np.append(1, np.digitize(2 * x[1:] + rng.normal(size=3000), [0, 1]))
+
+    @fo.model
+    def ordered(x, y):
+        below = special.ndtr(np.array([0, 1]) - fo.sample("b", dist.Normal(0, 3)) * -x[:, None])
+        padded = np.concatenate([np.zeros((len(x), 1)), below, np.ones((len(x), 1))], 1)
+        fo.observe("y", dist.Categorical(np.diff(padded)), 2 - y)
+
+    with pytest.warns(fo.InferenceWarning, match="rounds to 0"):
+        fo.infer(ordered(x, y), fo.Metropolis(draws=500, chains=2), seed=1)
+
+
+@pytest.mark.parametrize(
+    ("limit", "stored"),
+    [(0.3, lambda y: np.minimum(y + 100, 100.3) - 100)]
+    + [(x, lambda y, x=x: np.minimum(y, x).astype(np.float32).tolist()) for x in (0.1, 0.7)],
+)
+def test_censoring_survives_a_shift_and_a_widening(limit, stored):
+    y, d = np.random.default_rng(0).normal(size=50), dist.Censored(dist.Normal(0, 1), None, limit)
+    assert np.allclose(d.logpdf(stored(y)), d.logpdf(np.minimum(y, limit)), atol=1e-5)
+
+
+@pytest.mark.parametrize("a", [1e12, 1e15])
+def test_large_shapes_keep_their_digits(a):
+    assert dist.Dirichlet([a, a]).logpdf([0.5, 0.5]) == pytest.approx(dist.Beta(a, a).logpdf(0.5))
+    assert dist.InverseGamma(a, a).logpdf(1) == pytest.approx(np.log(a / (2 * np.pi)) / 2)

@@ -168,7 +168,9 @@ class InverseGamma(Distribution):
 
     def log_density(self, x: Any) -> Any:
         scale = self.alpha * np.log(self.beta) - elementwise("gammaln", self.alpha)
-        return scale - (self.alpha + 1) * np.log(x) - self.beta * (1 / x)
+        usual = scale - (self.alpha + 1) * np.log(x) - self.beta * (1 / x)
+        of_reciprocal = Gamma(self.alpha, self.beta).log_density
+        return if_large(self.alpha, lambda: of_reciprocal(1 / x) - 2 * np.log(x), usual)
 
     def draw(self, random: Random, shape: Shape) -> Any:
         return 1 / Gamma(self.alpha, self.beta).draw(random, shape)

@@ -1,5 +1,6 @@
 """Distributions of whole numbers."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,11 @@ from foerster.dist.supports import Interval, counts, nonnegative, positive, real
 from foerster.dist.vectors import ordered, real_vector, simplex
 from foerster.engine import graph
 from foerster.engine.array.functions import concatenate, logsumexp
+from foerster.engine import graph
+from foerster.engine.graph import Node
+from foerster.engine.graph.bounds import bounds
+from foerster.engine.graph.operations import OPERATIONS
+from foerster.engine.array.functions import stack
 from foerster.engine.array.traced import FUNCTIONS, Array, as_array
 from foerster.engine.array.ufuncs import elementwise, gate, softplus
 from foerster.engine.graph import Shape
@@ -43,6 +49,24 @@ def pick(table: Any, index: Any) -> Any:
     """table[..., index], with the table's other axes broadcast against the index."""
     starts = np.arange(0, table.size, table.shape[-1]).reshape(table.shape[:-1])
     return Array(graph.take(graph.reshape(table.node, (table.size,)), (index + starts).node))
+
+
+def lost_to_cancellation(p: Array, is_seen: Array) -> Array | None:
+    """Whether a chance that was seen is tiny, and a difference behind p has lost all its digits.
+
+    It is None if no difference lies behind p, short of the functions that make chances.
+    """
+
+    def is_leaf(x: Node) -> bool:
+        return x.known or not (OPERATIONS[x.op].linear or x.op == "where")
+
+    lost = [
+        (abs(Array(x)) < math.exp(_LOG_ROUNDING) * abs(Array(x.args[0]))).any()
+        for x in graph.order([p.node], is_leaf)
+        if not x.known and x.op in ("add", "subtract")
+        if x.op == "subtract" or min(bounds(y)[0] for y in x.args) < 0
+    ]
+    return ((p < math.exp(_LOG_ROUNDING)) & is_seen).any() & stack(lost).any() if lost else None
 
 
 class Binomial(Distribution):
@@ -87,12 +111,13 @@ class Binomial(Distribution):
     def rounding_hazard(self, x: Any) -> Any:
         if "p" not in vars(self) or self.p.node.known:
             return None
-        log_q = log_rest(self.p)
-        if log_q.node.op not in ("log", "log1p"):  # a log that is computed as such never rounds
-            return None
-        advice = "rounds to 1 although failures were seen. Give the chance as logit= or log_q="
-        floor = _LOG_UNDERFLOW if log_q.node.op == "log" else _LOG_ROUNDING
-        return (log_q < floor) & (x < self.n), f"{type(self).__name__}'s p {advice}"
+        ruined, log_q = lost_to_cancellation(self.p, x > 0), log_rest(self.p)
+        if log_q.node.op in ("log", "log1p"):  # a log that is computed as such never rounds
+            floor = _LOG_UNDERFLOW if log_q.node.op == "log" else _LOG_ROUNDING
+            is_one = ((log_q < floor) & (x < self.n)).any()
+            ruined = is_one if ruined is None else is_one | ruined
+        advice = "rounds to 1 or 0 against the outcome. Give the chance as logit=, log_p= or log_q="
+        return None if ruined is None else (ruined, f"{type(self).__name__}'s p {advice}")
 
     def log_sequence(self, x: Any) -> Any:
         """The log probability of x successes in one given order."""
@@ -241,6 +266,13 @@ class Categorical(Distribution):
         super().__init__(p, logit)
         length = as_array(logit if p is None else p).shape[-1]
         self.support = Interval(0.0, length - 1.0, discrete=True)
+
+    def rounding_hazard(self, x: Any) -> Any:
+        if "p" not in vars(self):
+            return None
+        ruined = lost_to_cancellation(self.p, np.arange(self.p.shape[-1]) == x[..., None])
+        advice = "p rounds to 0 for a class that was seen. Use logit=, or dist.OrderedLogistic"
+        return None if ruined is None else (ruined, f"Categorical's {advice}")
 
     def _chances(self) -> Any:
         if "p" in vars(self):

@@ -53,7 +53,13 @@ class Dirichlet(Distribution):
 
     def log_density(self, x: Any) -> Any:
         scale = elementwise("gammaln", self.a.sum(-1)) - elementwise("gammaln", self.a).sum(-1)
-        return times_log(self.a - 1, np.log(x)).sum(-1) + scale
+        total = self.a.sum(-1)
+
+        def accurate() -> Any:  # a multinomial's probability of the counts a, rescaled
+            parts = (np.moveaxis(y, -1, 0) for y in (self.a, np.log(x), x))
+            return log_multinomial(total, *parts) + np.log(self.a / x).sum(-1) - np.log(total)
+
+        return if_large(total, accurate, times_log(self.a - 1, np.log(x)).sum(-1) + scale)
 
     def draw(self, random: Random, shape: Shape) -> Any:
         logs = random.log_gamma(self.a, shape)

@@ -9,12 +9,15 @@ import numpy as np
 
 from foerster.engine import graph
 from foerster.engine.array.traced import FUNCTIONS, Array, as_array
+from foerster.engine.graph import Node
 from foerster.engine.graph.bounds import Range, bounds
 from foerster.engine.graph import Node, Shape
 from foerster.engine.compile.tape import value as value_of
 from foerster.engine.array.ufuncs import elementwise, where
 
 
+# Subtracting 10,000 times a limit moves data by this share of it. Of their spread, it is nothing.
+_SHIFTED, _OF_SPREAD = 1e-11, 1e-9
 _ULPS = 8  # by which two ways to compute one number, such as NumPy's log and ours, may differ
 
 
@@ -60,10 +63,28 @@ def in_full(number: float) -> str:
 
 
 def slack(limit: Array, x: Array) -> Any:
-    """How far rounding may have moved x from this limit, given the precision of its data."""
-    sources = (node.attr.dtype for node in graph.order([x.node]) if node.op == "data")
-    coarsest = max((np.finfo(dtype).eps for dtype in sources if dtype.kind == "f"), default=0.0)
-    return np.minimum(abs(limit), 1e300) * max(float(coarsest), _ULPS * 2.0**-52)
+    """How far rounding may have moved x from this limit, given the precision of its data.
+
+    Data may have been widened from float32, or shifted by a far larger number, before the call.
+    """
+    size, column = np.minimum(abs(limit), 1e300), graph.column_of(x.node)
+    sources = [node for node in graph.order([column]) if node.op == "data"]
+    sources += [column] * (column.op == "constant")
+    found = size * max([_ULPS * 2.0**-52, *map(_precision, sources)])
+    if not (column.known and (numbers := value_of(column)[np.isfinite(value_of(column))]).size):
+        return found
+    return np.maximum(found, np.minimum(size * _SHIFTED, np.ptp(numbers) * _OF_SPREAD))
+
+
+def _precision(data: Node) -> float:
+    dtype = data.attr.dtype if data.op == "data" else np.dtype(float)
+    if dtype.kind != "f":
+        return 0.0
+    with np.errstate(over="ignore"):
+        numbers = value_of(data)
+        is_single = np.array_equal(numbers.astype(np.float32), numbers, equal_nan=True)
+    has_fractions = is_single and (abs(numbers - np.round(numbers)) > 0).any()
+    return float(max(np.finfo(dtype).eps, np.finfo(np.float32).eps * has_fractions))
 
 
 def is_always(limit: Any, number: float) -> bool:

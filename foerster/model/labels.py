@@ -78,6 +78,8 @@ class Labels:
         return iter(self.raw)
 
     def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            raise TypeError(f"{self.name} has no columns. For one row, pass df.iloc[[0]].")
         part = self.raw[np.asarray(key) if isinstance(key, Array) else key]
         if not isinstance(part, np.ndarray):
             return part

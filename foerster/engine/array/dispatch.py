@@ -114,7 +114,7 @@ def on_host(name: str, function: Callable[..., Any], /, *args: Any, **options: A
 
     for (x, array), node in zip(given, sources):
         # A function that works in place could have changed other data, if it left these alone.
-        is_target = array is plain_options.get("out") or (result is None and x is args[0])
+        is_target = array is plain_options.get("out") or (result is None and x is given[0][0])
         if is_target or not np.array_equal(array, value(node), equal_nan=True):
             x.overwrite(traced(array))
 

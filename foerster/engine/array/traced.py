@@ -226,8 +226,10 @@ class Array(Shared):
     def to_numpy(self, dtype: DTypeLike | None = None) -> Array:
         return self.copy().sharing(self) if dtype is None else self.astype(dtype)
 
-    def astype(self, dtype: DTypeLike) -> Array:
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Array:
         kind = np.dtype(dtype).kind.replace("u", "i")
+        if not copy and kind == self.kind:
+            return Array(self.node, kind, self.axes).sharing(self)
         if kind == "b":
             return self != 0
         whole = FUNCTIONS["trunc"](self) if (kind, self.kind) == ("i", "f") else self

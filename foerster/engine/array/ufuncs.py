@@ -13,7 +13,7 @@ from foerster.engine import graph
 from foerster.engine.array.dispatch import on_host
 from foerster.engine.array.traced import FUNCTIONS, Array, as_array
 from foerster.engine.array.views import common_kind
-from foerster.engine.graph.complements import shortfall
+from foerster.engine.graph.complements import accurate_difference, accurate_sum
 from foerster.engine.graph.operations import OPERATIONS
 from foerster.engine.graph.values import value
 from foerster.engine.native.memory import require_memory
@@ -97,14 +97,16 @@ def _bitwise(name: str, logical: str) -> Callable[..., Array]:
 
 def _add(a: Any, b: Any) -> Array:
     result = elementwise("add", a, b)
+    if result.node.op == "add" and (accurate := accurate_sum(*result.node.args)):
+        return result.like(accurate, result.axes)
     are_truths = result.kind == "i" and as_array(a).kind == as_array(b).kind == "b"
     return elementwise("maximum", a, b) if are_truths else result
 
 
 def _subtract(a: Any, b: Any) -> Array:
-    a, b = as_array(a), as_array(b)
-    rest = None if a.node.op != "literal" else shortfall(b.node, a.node.attr)
-    return elementwise("subtract", a, b) if rest is None else Array(rest, "f", b.axes)
+    result = elementwise("subtract", a, b)
+    accurate = result.node.op == "subtract" and accurate_difference(*result.node.args)
+    return result.like(accurate, result.axes) if accurate else result
 
 
 def _comparison(op: str, flip: bool = False) -> Callable[..., Array]:

@@ -26,10 +26,42 @@ def shortfall(p: Node, top: float = 1.0, depth: int = _DEEPEST) -> Node | None:
     return found and graph.broadcast_to(found, p.shape)
 
 
+def accurate_sum(a: Node, b: Node) -> Node | None:
+    """c + c erf(x), or the same of tanh, from the tail that is small. None for any other sum."""
+    floor, term = (a, b) if a.op == "literal" else (b, a)
+    if floor.op != "literal" or term.known:
+        return None
+    for factor, odd in _both_ways(term, "multiply") or [(graph.ONE, term)]:
+        if odd.op in ("erf", "tanh") and (factor.op, factor.attr) == ("literal", floor.attr):
+            rest = shortfall(apply(odd.op, -odd.args[0]))
+            return rest and rest * factor
+    return None
+
+
+def accurate_difference(a: Node, b: Node) -> Node | None:
+    """a - b, for a number or for two cumulative probabilities, which may both be near 1."""
+    if a.op == "literal":
+        return shortfall(b, a.attr)
+    if not (_is_cumulative(a) and _is_cumulative(b)):
+        return None
+    first, second, is_high = shortfall(a), shortfall(b), apply("less", 0.5, b)
+    if first and second:
+        return apply("where", is_high, second, a) - apply("where", is_high, first, b)
+    return None
+
+
+def _is_cumulative(p: Node) -> bool:
+    while OPERATIONS[p.op].kind == "move" and p.op != "pack":
+        p = p.args[0]
+    return p.op in ("ndtr", "expit") and not p.known
+
+
 def _shortfall(p: Node, top: float, depth: int) -> Node | None:
     op = p.op
     if complement := OPERATIONS[op].complement:
         return complement(*p.args) if top == 1 else None
+    if op == "erfc":
+        return apply("erfc", -p.args[0]) if top == 2 else None
     if op == "where":
         condition, *branches = p.args
         found = [shortfall(x, top, depth) for x in branches]
