@@ -209,15 +209,16 @@ class _Loop(Generic[Given, Reached, Result]):
 def drive(job: Job[Given, Reached, Result], run: Run) -> Result:
     """The job's result. After Ctrl-C, or a failure on an executor, `fo.partial()` has its work."""
     loop = _Loop(job, run)
-    with loop.workers:
-        try:
-            with loop.bar:
-                loop.run()
-            return job.result(loop.workers)
-        except BaseException as error:
-            loop.stop()
-            if isinstance(error, KeyboardInterrupt):
-                raise KeyboardInterrupt(keep(*job.salvage())) from None
-            if run.executor is not None and job.done:
-                error.add_note(keep(*job.salvage()))
-            raise
+    try:
+        with loop.bar:
+            loop.run()
+        return job.result(loop.workers)
+    except BaseException as error:
+        loop.stop()
+        if isinstance(error, KeyboardInterrupt):
+            raise KeyboardInterrupt(keep(*job.salvage())) from None
+        if run.executor is not None and job.done:
+            error.add_note(keep(*job.salvage()))
+        raise
+    finally:
+        loop.workers.shutdown(wait=False)  # they are idle, and joining them costs a small fit 2%

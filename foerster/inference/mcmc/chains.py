@@ -31,6 +31,7 @@ _LP = 0  # every method's first statistic is the log density
 # In a long run a thread per chain keeps them abreast, so that Ctrl-C finds draws in each. A run is
 # long if one run of the tape per draw takes this many nanoseconds.
 _LONG_RUN, _THREADS_PER_CORE = 5e6, 4
+_BRIEF_RUN = 5e5  # likewise, for a run of which a hand-over to a thread takes a few percent
 _WHOLE_STATS = {"diverging": np.bool_, "n_steps": np.int64, "tree_depth": np.int64}
 
 
@@ -46,9 +47,12 @@ class Chain:
     spare: np.ndarray = field(default_factory=lambda: np.empty(0))  # where draws will go
     counter: int = STEPS  # the signal that counts its moves
 
+    def __post_init__(self) -> None:
+        self._address = address_of(self.signals)
+
     @property
     def link(self) -> Link:
-        return Link(*self.key, self.index, address_of(self.signals), self.counter)
+        return Link(*self.key, self.index, self._address, self.counter)
 
     @property
     def is_stopped(self) -> bool:
@@ -198,6 +202,8 @@ class Chains(Job[Segment, Segment, Posterior]):
         self.label, self.total = type(method).__name__, count * draws
         per_core = 1 if density.cost * draws < _LONG_RUN else _THREADS_PER_CORE
         self.threads = run.threads or (1 if density.holds_gil else per_core * cores())
+        self._is_brief = density.cost * draws < _BRIEF_RUN
+        self._is_converting = False
 
     def unfinished(self) -> dict[int, Segment]:
         if self.done == self.total and self.method.leaves_empty_modes and not self.earlier:
@@ -219,13 +225,19 @@ class Chains(Job[Segment, Segment, Posterior]):
         self.done = sum(self.ends) - len(self.ends) * self.first
 
     def result(self, workers: Workers) -> Posterior:
-        # On another thread, Ctrl-C cannot leave the rows half converted.
-        post = workers.submit(lambda: self._posterior).result()
+        # On another thread, Ctrl-C cannot leave the rows half converted. A brief run risks them.
+        self._is_converting = self._is_brief
+        post = (
+            self._posterior if self._is_brief else workers.submit(lambda: self._posterior).result()
+        )
+        self._is_converting = False
         assert post is not None
         post.verdict  # noqa: B018, cached here so that Ctrl-C during it loses nothing
         return post
 
     def salvage(self) -> tuple[Posterior | None, str]:
+        if self._is_converting:
+            return None, "at its very end"
         if post := self._posterior:
             return post, f"after {post.chains} chains had {post.draws} draws each"
         return None, "in warm-up"

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
+from foerster.engine.native.jit import kernel
+from foerster.engine.native.memory import doubles
 from foerster.engine.numeric.random import stream_key, uniforms
+from foerster.engine.vm.interpreter import Handle, run
 from foerster.engine.vm.machine import Machine, Tape
 from foerster.model.joint import Joint
 
 State = dict[str, np.ndarray]  # all that a chain needs to go on, so that it can be saved
-_NEAR = np.repeat([2.0, 0.5, 2.0, 0.01], [8, 8, 64, 8])  # radii, tried before the prior
-_FAR = np.repeat([6.0, 20.0, 200.0], [64, 64, 32])  # and after it
+_RADII = np.repeat([2.0, 0.5, 2.0, 0.01, 6.0, 20.0, 200.0], [8, 8, 64, 8, 64, 64, 32])
+_NEAR = 88  # so many of them are tried before the prior, and the rest after it
 # Each round of prior draws has a chance that a latent takes its draw, since a vague prior may be
 # what fails, and a stretch, since the data may lie in the prior's tail.
 _PRIOR_ROUNDS = ((1.0, 0.0), (0.5, 0.0), (1.0, 1.0), (0.8, 1.0), (0.2, 0.0), (1.0, 4.0), (0.5, 4.0))
 _EXPLAINED = 64  # failed points that are searched for a cause
-_WALL = -1e5  # under this log density, energy errors force NUTS to take tiny steps
+_WALL = -1e4  # under this log density, energy errors force NUTS to take tiny steps
 _LONGEST_CLIMB = 1000  # an exponential's wall takes a step for each factor of e
 _SHORTEST_STEP = 1 / 64
 
@@ -35,9 +39,13 @@ class Starts:
         failed, count = [], 0
         for count, candidate in enumerate(self._candidates(chain, restarts), 1):
             theta = self.inits.map(candidate[None], self.key)[0] if self.inits else candidate
-            (result,) = self.density.map(theta[None])
+            self.density.input[:] = theta
+            result = self.density.run().copy()
             if np.isfinite(result).all() and np.isfinite(theta).all():
-                return self._climb(theta, result) if len(result) > 1 else theta
+                if len(result) > 1 and result[-1] <= _WALL:
+                    _climb(self.density.handle, theta := theta.copy(), result)
+                    self.density.raise_failure()
+                return theta
             failed += [theta] * (count <= _EXPLAINED)
         why = self.joint.explain(np.array(failed), with_gradient=len(result) > 1)
         raise ValueError(
@@ -50,13 +58,14 @@ class Starts:
 
         Chains start in opposite pairs, so that both of two modes that mirror each other are found.
         """
-        n, radii, spans = self.joint.dimension, np.append(_NEAR, _FAR), self.joint.spans()
+        n, radii = self.joint.dimension, _RADII
 
         def scattered(attempt: int) -> np.ndarray:
             u = uniforms(self.key, n, chain // 2, restarts * len(radii) + attempt)
             return (2 * u - 1) * (-radii[attempt] if chain % 2 else radii[attempt])
 
-        yield from map(scattered, range(len(_NEAR)))
+        yield from map(scattered, range(_NEAR))
+        spans = self.joint.spans()
         for index, (chance, stretch) in enumerate(_PRIOR_ROUNDS):
             key = stream_key(self.seed, "start", chain, restarts, index)
             for attempt in range(len(radii)):
@@ -67,28 +76,35 @@ class Starts:
                 with np.errstate(all="ignore"):
                     drawn = one + stretch * (one - other)
                 yield np.where(takes & np.isfinite(drawn), drawn, theta)
-        yield from map(scattered, range(len(_NEAR), len(radii)))
+        yield from map(scattered, range(_NEAR, len(radii)))
 
     @cached_property
     def _prior(self) -> Machine:
         return Machine(self.joint.prior_tape())
 
-    def _climb(self, theta: np.ndarray, result: np.ndarray) -> np.ndarray:
-        """θ, moved up its own gradient until it is off any wall, so that it keeps its basin.
 
-        A whole step is Polyak's: it would bring a linear log density to 0, and so it stops short of
-        the top of a concave one.
-        """
-        share = 1.0
-        for _ in range(_LONGEST_CLIMB):
-            height, steepest = result[-1], np.abs(result[:-1]).max()
-            if height > _WALL or share < _SHORTEST_STEP or not steepest:
-                break
-            slope = result[:-1] / steepest
-            moved = theta - share * height / steepest / (slope * slope).sum() * slope
-            (found,) = self.density.map(moved[None])
-            if np.isfinite(found).all() and found[-1] > height * (1 - share / 2):
-                theta, result, share = moved, found, min(2 * share, 1.0)
-            else:
-                share /= 2
-        return theta
+@kernel
+def _climb(tape: Handle, theta: np.ndarray, best: np.ndarray) -> None:
+    """Move θ up its own gradient until it is off any wall, so that it keeps its basin.
+
+    `best` is the tape's output at θ. A whole step is Polyak's: it would bring a linear log density
+    to 0, and so it stops short of the top of a concave one.
+    """
+    n, moved, found, share = len(theta), doubles(tape.input), doubles(tape.output), 1.0
+    for _ in range(_LONGEST_CLIMB):
+        height, steepest, squares = best[n], 0.0, 0.0
+        for i in range(n):
+            steepest = max(steepest, abs(best[i]))
+        if height > _WALL or share < _SHORTEST_STEP or not steepest:
+            break
+        for i in range(n):
+            squares += best[i] / steepest * (best[i] / steepest)
+        for i in range(n):
+            moved[i] = theta[i] - share * height / steepest / squares * (best[i] / steepest)
+        run(tape)
+        is_better = found[n] > height * (1 - share / 2)
+        for i in range(n + 1):
+            is_better &= abs(found[i]) < math.inf
+        share = min(2 * share, 1.0) if is_better else share / 2
+        for i in range(n * is_better):
+            theta[i], best[i], best[n] = moved[i], found[i], found[n]
