@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dis
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -143,6 +146,8 @@ class Array(Shared):
             return found.astype(np.intp) if is_whole else found
 
         key, new = replace_arrays(key, concrete), as_array(new)
+        if new.owner is self.owner and new.ndim and _is_in_a_call(sys._getframe(1)):
+            raise TracingError("Shuffling would repeat rows of a traced matrix. Index it instead.")
         new = new != 0 if (self.owner.kind, new.kind) == ("b", "i") else new
         self.write(new, key, tuple(x for x in indexes if x.shape))
 
@@ -285,6 +290,11 @@ def data(name: str, raw: np.ndarray, mask: np.ndarray | None = None) -> Array:
     node = Node("data", (), raw.shape, Source(name, raw, mask))
     node.known = True
     return Array(node, raw.dtype.kind.replace("u", "i"))
+
+
+def _is_in_a_call(frame: FrameType) -> bool:
+    """Whether compiled code, such as NumPy's `shuffle`, is at work, and not `x[i] = v` itself."""
+    return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 def as_array(x: object) -> Array:

@@ -276,3 +276,9 @@ def test_data_compare_with_numpys_own_numbers():
         return [np.log(t) >= np.log(np.arange(1.0, 201)), dose == 0.1, dose[1:] <= 0.3]
 
     assert_as_numpy(function, WHOLE[:200], np.array([0.1, 0.3], np.float32))
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_shuffling_a_matrix_is_refused():
+    with pytest.raises(TypeError, match="repeat rows"):
+        fo.model(lambda x: np.random.default_rng(0).shuffle(x))(np.eye(6)).trace()
