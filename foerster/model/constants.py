@@ -22,7 +22,13 @@ from foerster.engine.graph import Node, Shape, rewrite
 Place = tuple[object, ...]  # a function's name, and the stack of the code that called it
 Key = tuple[Place, int | None]  # with the call's turn there, or None for every turn
 # These pass a model's own calls on. A call from any other part of the package is not the model's.
-_RELAYS = ("foerster.engine.", "foerster.math", "foerster.model.data", "numpy.")
+_RELAYS = (
+    "foerster.engine.",
+    "foerster.math",
+    "foerster.model.table",
+    "foerster.model.labels",
+    "numpy.",
+)
 
 
 class Call(NamedTuple):

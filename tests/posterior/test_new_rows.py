@@ -590,3 +590,12 @@ def test_new_latents_are_not_drawn_past_a_pseudo_observation():
     assert post.predict()["y"].shape == (1, 20, 20)
     with pytest.raises(ValueError, match="through the factor 'steps'"):
         post.forecast(3)
+
+
+@pytest.mark.parametrize("rows", [None, "after", "same", "apart"])
+def test_a_tables_own_summaries_keep_their_fitted_values(rows):
+    line = regression(lambda df: ((df - df.mean()) / df.std()) @ np.ones(2))
+    old = pd.DataFrame({"a": X, "b": X**2})
+    post, new = fit(line(old, Y)), old * 2
+    expected = ((new - old.mean()) / old.std(ddof=0)).sum(axis=1).to_numpy()
+    assert_feature(post, post.predict(line(new), rows=rows), expected)
