@@ -212,20 +212,22 @@ def constants_of(fitted: Trace, extents: Sequence[Extent], are_same: bool = Fals
                 after = [n for x in call.parts for n in x.shape]
                 if any(map(extent.is_near, before)) and not any(map(extent.is_near, after)):
                     kept[place, turn] = call
-    kept = {key: call for key, call in kept.items() if not _normalises(key, call, fitted)}
+    nodes = [] if all(call.is_known for call in kept.values()) else graph.order(outputs_of(fitted))
+    divisors = [x.args[-1] for x in nodes if x.op == "divide"]
+    kept = {key: call for key, call in kept.items() if not _normalises(key, call, divisors)}
     return Constants(kept, sums, frozenset(name for x in extents for name in x.axes))
 
 
-def _normalises(key: Key, call: Call, fitted: Trace) -> bool:
+def _normalises(key: Key, call: Call, divisors: list[Node]) -> bool:
     """Whether it is the sum over latents that turns rows into shares, which read one another."""
     name, node = key[0][0], call.parts[0].node
     if call.is_known or name not in ("sum", "add.reduce"):
         return name == "logsumexp" and not call.is_known
-    divisors = (x.args[-1] for x in graph.order(outputs_of(fitted)) if x.op == "divide")
-    return _source(node) in map(_source, divisors)
+    return unmoved(node) in map(unmoved, divisors)
 
 
-def _source(node: Node) -> Node:
+def unmoved(node: Node) -> Node:
+    """The array of which all its elements are copies."""
     return source_of(node, np.arange(node.size))[0]
 
 

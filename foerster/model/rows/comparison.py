@@ -15,7 +15,6 @@ from foerster.dist import MvNormal
 from foerster.engine import graph
 from foerster.engine.array.traced import Array
 from foerster.engine.compile.tape import lower, value
-from foerster.engine.graph.provenance import source_of
 from foerster.model.constants import Listener, is_summary
 from foerster.model.interpret import Interpreter, Record, interpret, parameters
 from foerster.model.joint import latent_row
@@ -23,6 +22,7 @@ from foerster.model.labels import Labels
 from foerster.model.rows.axes import (
     family,
     growing,
+    unmoved,
 )
 from foerster.model.rows.new_rows import NewRows, filled
 from foerster.model.series import outputs_of
@@ -205,7 +205,7 @@ def is_gaussian_process(both: NewRows, per_row: set[str]) -> bool:
     grown = [both.trace.sites.get(name) for name in growing(both.lender, both.trace)]
     joint = [site for site in _joint_sites(both) if isinstance(site.dist, MvNormal)]
     whitened = {
-        source_of(z, np.arange(z.size))[0]
+        unmoved(z)
         for x in nodes
         for factor, z in (x.args, x.args[::-1]) * (x.op == "matmul")
         if any(y.op == "cholesky" for y in graph.order([factor]))
